@@ -1,0 +1,40 @@
+"""Failures that a user can act on, and the exit code of each."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    DIVERGED = 3
+    PAUSED = 75  # sysexits.h's EX_TEMPFAIL: run it again
+
+
+class Failure(Exception):
+    """Shown as one line, with no traceback."""
+
+    code = Exit.FAILED
+
+
+class BadInput(Failure):
+    code = Exit.BAD_INPUT
+
+
+class Diverged(Failure):
+    code = Exit.DIVERGED
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    """The error for a mistyped name: it offers the nearest right one, or else all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(names)}."
+    return BadInput(f"unknown {kind} {name[:80]!r}. {hint}")
+
+
+def gist(error: BaseException) -> str:
+    """A library's error as one short line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,46 @@
+"""Turns a function of flat tensors into a fused kernel, where this machine can compile one."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import sysconfig
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@functools.cache
+def can_compile(device: torch.device) -> bool:
+    """Inductor needs Python's headers, and C++ on a CPU or Triton and C on a card from Volta on."""
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return False
+    if device.type == "cuda":
+        triton = importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc"))
+        return bool(triton) and torch.cuda.get_device_capability(device) >= (7, 0)
+    return device.type == "cpu" and shutil.which(os.environ.get("CXX", "g++")) is not None
+
+
+def _any_length(argument: Any) -> Any:
+    if type(argument) is list:
+        return [_any_length(item) for item in argument]
+    if isinstance(argument, torch.Tensor) and argument.ndim:
+        argument = argument.detach()  # or the compiler also specializes on the buffer that this is a view of
+        torch._dynamo.maybe_mark_dynamic(argument, 0)
+    return argument
+
+
+@functools.cache
+def fused(function: Function, variant: object = None) -> Function:
+    """`function`, compiled once for any size of its tensors' first dimension.
+
+    torch keeps a few compilations for each code object and then gives up, so each `variant` (a rule) gets its own.
+    """
+    own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
+    compiled = torch.compile(own, dynamic=False)
+    return cast(Function, lambda *arguments: compiled(*map(_any_length, arguments)))

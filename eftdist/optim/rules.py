@@ -1,0 +1,217 @@
+"""The update rules, as pure functions of tensors.
+
+A rule is `function(g, *state, h, t) -> (u, *new_state)`: the gradient, the rule's state (zeros at first), the settings
+and the number of this step, from 1. It works element by element, so it gives the same result on any slice of a model.
+`update.py` then takes the step w ← w·(1 − lr·wd) − lr·u.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+
+import torch
+from torch import Tensor
+
+Outputs = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Hyper:
+    """The settings that a rule may read. The learning rate is not among them, because it moves."""
+
+    p1: float = 0.98
+    p2: float = 0.2
+    c1: float = 1.0
+    c2: float = 1.0
+    beta: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    lead: float = 0.0
+    weight_decay: float = 5e-4
+    coupled_decay: bool = False
+
+    def ahead(self, m: Tensor, before: Tensor) -> Tensor:
+        """The momentum `m`, carried on by `lead` times its last change. A lead of 1 is Nesterov's momentum."""
+        return _saturate(m + self.lead * self.beta * (m - before)) if self.lead else m
+
+
+HYPER_NAMES = tuple(setting.name for setting in fields(Hyper))
+_DECAY = ("weight_decay", "coupled_decay")
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An update function, with the names of its state and of the settings that it reads."""
+
+    name: str
+    function: Callable[..., Outputs]
+    state: tuple[str, ...] = ()
+    reads: tuple[str, ...] = HYPER_NAMES
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    # A factor for u that depends on ‖u‖ over the whole model: the one thing that shards must share.
+    gain: Callable[[Tensor, Hyper], Tensor] | None = None
+
+    def hyper(self, **given: float) -> Hyper:
+        """This rule's defaults under the given settings. Raises ValueError, with the range, for one outside it."""
+        for name in given.keys() - self.reads:
+            raise ValueError(f"{self.name} takes no {name}; it takes {', '.join(self.reads)}")
+        h = Hyper(**{**self.defaults, **given})  # type: ignore[arg-type]
+        p1_range, p2_range = (0 < h.p1 <= 2, "(0, 2]"), (0 <= h.p2 < 1, "[0, 1)")
+        if self.function is fxts:
+            p1_range, p2_range = (2 < h.p1 < math.inf, "(2, ∞)"), (1 < h.p2 < 2, "(1, 2)")
+        ranges = {"p1": p1_range, "p2": p2_range, "eps": (0 < h.eps < math.inf, "(0, ∞)")}
+        ranges |= {name: (0 <= getattr(h, name) < 1, "[0, 1)") for name in ("beta", "beta2")}
+        ranges |= {name: (0 <= getattr(h, name) < math.inf, "[0, ∞)") for name in ("c1", "c2", "lead", "weight_decay")}
+        for name, (inside, interval) in ranges.items():
+            if not inside:
+                raise ValueError(f"{name} must be in {interval} for {self.name}, not {getattr(h, name)}")
+        if h.c1 == h.c2 == 0:
+            raise ValueError("c1 and c2 are both 0, so no weight would move")
+        return h
+
+    def in_sign_limit(self, h: Hyper) -> bool:
+        if self.function in (eft, eftom, peftom):
+            return (h.p2 == 0 or h.c1 == 0) and (h.p1 == 2 or h.c2 == 0)
+        return self.function in (signsgd, signum)
+
+    def sign_size(self, h: Hyper) -> float | None:
+        """The size of every non-zero element of u, for a rule that only gives signs; else None."""
+        if self.function in (signsgd, signum, lion):
+            return 1.0
+        return h.c1 + h.c2 if self.in_sign_limit(h) else None
+
+
+def rule(*state: str) -> Callable[[Callable[..., Outputs]], Rule]:
+    """Decorate `function(g, *state, h, t) -> (u, *new_state)` as a rule whose state has these names."""
+    return lambda function: Rule(function.__name__, function, state)
+
+
+def _saturate(x: Tensor) -> Tensor:
+    largest = torch.finfo(x.dtype).max
+    return x.clamp(-largest, largest)
+
+
+def force(x: Tensor, h: Hyper) -> Tensor:
+    """F(x) = sign(x)·(c1·|x|^p2 + c2·|x|^(2−p1)). Both powers share one logarithm, which halves their cost."""
+    terms = [(c, p) for c, p in ((h.c1, h.p2), (h.c2, 2 - h.p1)) if c]
+    if not any(p for _, p in terms):
+        return x.sign() * (h.c1 + h.c2)
+    # The logarithm of 0 is slow, and sign(x) zeroes those elements anyway.
+    sign = x.sign()
+    log = (x.abs() + (1 - sign.abs())).log()
+    first, *second = [c * (p * log).exp() if p else c for c, p in terms]
+    return _saturate(sign * (first + second[0] if second else first))
+
+
+def _average(m: Tensor, g: Tensor, beta: float) -> Tensor:
+    return beta * m + (1 - beta) * g
+
+
+def _root_mean_square(root: Tensor, x: Tensor, beta: float) -> Tensor:
+    """√(β·root² + (1−β)·x²). Keeping the root means that no square can overflow or vanish."""
+    return torch.hypot(math.sqrt(beta) * root, math.sqrt(1 - beta) * x)
+
+
+def _adam_ratio(m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Tensor:
+    return (m / (1 - h.beta**t)) / (root / (1 - h.beta2**t).sqrt() + h.eps)
+
+
+def eft(g: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """u = F(g)"""
+    return (force(g, h),)
+
+
+def eftom(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """m ← βm + (1−β)g; u = F(m)"""
+    new = _average(m, g, h.beta)
+    return force(h.ahead(new, m), h), new
+
+
+def peftom(g: Tensor, v: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """v ← βv + g; u = F(v). Both terms read the new v, as in the paper's equation 12b and unlike its algorithm 3."""
+    ahead, new = sgdm(g, v, h, t)
+    return force(ahead, h), new
+
+
+def signsgd(g: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """u = sign(g)"""
+    return (g.sign(),)
+
+
+def signum(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """m ← βm + (1−β)g; u = sign(m)"""
+    new = _average(m, g, h.beta)
+    return h.ahead(new, m).sign(), new
+
+
+def fxts(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """m ← βm + (1−β)g; u = m·fxts_gain(‖m‖)"""
+    new = _average(m, g, h.beta)
+    return h.ahead(new, m), new
+
+
+def fxts_gain(norm: Tensor, h: Hyper) -> Tensor:
+    """c1/‖m‖^((p1−2)/(p1−1)) + c2/‖m‖^((p2−2)/(p2−1))"""
+    gain = h.c1 * norm ** ((2 - h.p1) / (h.p1 - 1)) + h.c2 * norm ** ((2 - h.p2) / (h.p2 - 1))
+    return torch.where(norm > 0, gain, 0.0)
+
+
+def sgd(g: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """u = g"""
+    return (g,)
+
+
+def sgdm(g: Tensor, v: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """v ← βv + g; u = v"""
+    new = _saturate(h.beta * v + g)
+    return h.ahead(new, v), new
+
+
+def adamw(g: Tensor, m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """m ← βm + (1−β)g; v ← β₂v + (1−β₂)g²; u = m̂/(√v̂ + ε)"""
+    new = _average(m, g, h.beta)
+    root = _root_mean_square(root, g, h.beta2)
+    return _adam_ratio(h.ahead(new, m), root, h, t), new, root
+
+
+def adabelief(g: Tensor, m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """m ← βm + (1−β)g; s ← β₂s + (1−β₂)(g − m)² + ε; u = m̂/(√ŝ + ε)"""
+    new = _average(m, g, h.beta)
+    root = _root_mean_square(root, _saturate(g - new), h.beta2)
+    root = torch.hypot(root, torch.full_like(root, math.sqrt(h.eps)))
+    return _adam_ratio(h.ahead(new, m), root, h, t), new, root
+
+
+def lion(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """u = sign(βm + (1−β)g); m ← β₂m + (1−β₂)g. It looks ahead by itself, and so takes no lead."""
+    return _average(m, g, h.beta).sign(), _average(m, g, h.beta2)
+
+
+_FORCE = ("p1", "p2", "c1", "c2", *_DECAY)
+_MOMENTUM = ("beta", "lead")
+_ADAM = (*_MOMENTUM, "beta2", "eps", *_DECAY)
+
+RULES = {
+    entry.name: entry
+    for entry in (
+        Rule("eft", eft, (), _FORCE),
+        Rule("eftom", eftom, ("momentum",), _FORCE + _MOMENTUM),
+        Rule("peftom", peftom, ("momentum",), _FORCE + _MOMENTUM, {"p2": 0.8, "c2": 0.0}),
+        Rule("signsgd", signsgd, (), _DECAY),
+        Rule("signum", signum, ("momentum",), _MOMENTUM + _DECAY),
+        Rule("fxts", fxts, ("momentum",), _FORCE + _MOMENTUM, {"p1": 20.0, "p2": 1.98}, fxts_gain),
+        Rule("sgd", sgd, (), _DECAY),
+        Rule("sgdm", sgdm, ("momentum",), _MOMENTUM + _DECAY),
+        Rule("adamw", adamw, ("momentum", "root"), _ADAM),
+        Rule("adabelief", adabelief, ("momentum", "root"), _ADAM),
+        Rule("lion", lion, ("momentum",), ("beta", "beta2", *_DECAY), {"beta": 0.95, "beta2": 0.98}),
+    )
+}
+
+
+def find_rule(name: str | Rule) -> Rule:
+    if isinstance(name, Rule):
+        return name
+    if name.lower() not in RULES:
+        raise ValueError(f"unknown rule {name!r}; choose from {', '.join(RULES)}")
+    return RULES[name.lower()]

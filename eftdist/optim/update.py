@@ -1,0 +1,63 @@
+"""One step of a rule on one tensor, in place. Every optimizer here goes through it, eagerly or fused."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eftdist.optim.rules import Hyper, Outputs, Rule
+
+
+class Step(NamedTuple):
+    """What changes from step to step. These are 0-d tensors, so that a fused kernel is compiled only once."""
+
+    lr: Tensor
+    t: Tensor
+    scale: Tensor | None = None  # multiplies the gradient: averaging and clipping
+    finite: Tensor | None = None  # where false, nothing changes; decided on the device, which nobody waits for
+    gain: Tensor | None = None  # Rule.gain of the whole model
+
+
+def scalar(value: float | Tensor, device: torch.device) -> Tensor:
+    """Float64, because 1 − β₂ᵗ cancels in float32. Filled on the device, because a copy would wait for it."""
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float64)
+    return torch.full((), value, dtype=torch.float64, device=device)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def direction(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], step: Step) -> Outputs:
+    """(u, *new_state), changing nothing."""
+    g = widen(g) if step.scale is None else widen(g) * step.scale
+    if h.coupled_decay:
+        g = g + h.weight_decay * widen(w)
+    return rule.function(g, *[widen(part) for part in state], h, step.t)
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    """In float64, where the square of no float32 overflows."""
+    return torch.linalg.vector_norm(x, dtype=torch.float64).square()
+
+
+def descend(h: Hyper, w: Tensor, u: Tensor, step: Step) -> Tensor:
+    """w·(1 − lr·wd) − lr·u. The decay joins u, since float32 would round 1 − lr·wd to within a few percent of 1."""
+    w = widen(w)
+    if h.weight_decay and not h.coupled_decay:
+        u = u + h.weight_decay * w
+    return w - step.lr * u
+
+
+def store(targets: Sequence[Tensor], values: Sequence[Tensor], step: Step) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value if step.finite is None else torch.where(step.finite, value, target))
+
+
+def update(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], step: Step) -> None:
+    u, *new_state = direction(rule, h, w, g, state, step)
+    if step.gain is not None:
+        u = (u.double() * step.gain).to(u.dtype)  # the gain of a denormal norm is past float32
+    store([w, *state], [descend(h, w, u, step), *new_state], step)
