@@ -1,0 +1,1 @@
+"""The papers' small experiments. Each is a function that returns an `Outcome`, which `results.save` writes."""

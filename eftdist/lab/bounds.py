@@ -1,0 +1,118 @@
+"""Theorems 1 to 4 and appendix F of the finite-time paper, against measurements on the logistic problem."""
+
+import math
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from eftdist.lab.descent import iterates, path
+from eftdist.lab.flows import Flow, settling_times, time_bounds
+from eftdist.lab.problems import Logistic
+from eftdist.lab.results import Outcome, Table, cell, panels
+from eftdist.optim.rules import Hyper
+
+FINITE, FIXED = Hyper(p1=1.5, p2=0.5), Hyper(p1=0.5, p2=0.5)
+RATE = 200.0  # (1 − β)/η of table 1; theorem 2 asks for about 3 or more
+FLOWS = {
+    "EFT, p1=1.5": Flow(FINITE),
+    "EFToM, p1=1.5": Flow(FINITE, RATE),
+    "PEFToM, p1=1.5": Flow(FINITE, RATE, polyak=True),
+    "sign limit": Flow(Hyper(p1=2, p2=0)),
+    "EFT, p1=0.5": Flow(FIXED),
+    "EFToM, p1=0.5": Flow(FIXED, RATE),
+    "PEFToM, p1=0.5": Flow(FIXED, RATE, polyak=True),
+}
+# A slower momentum, whose lag shows at distances that are cheap to reach.
+LAST_STRETCH = {"EFT": Flow(FINITE), "EFToM": Flow(FINITE, 10.0), "PEFToM": Flow(FINITE, 10.0, polyak=True)}
+GRADIENT_FLOW = Flow(Hyper(p1=1, c1=0))  # F(g) = g
+DISTANCES = [10.0**power for power in range(-2, 11)]
+THRESHOLD = 1e-6
+THRESHOLDS = [1e-1, 1e-2, 1e-3, 1e-4, 1e-5]
+HORIZONS = [4**power for power in range(3, 8)]
+
+
+def against_bounds(flow: Flow, problem: Logistic) -> dict[str, Any]:
+    starts = problem.starts(DISTANCES)
+    times = settling_times(flow, problem, starts, torch.tensor(THRESHOLD))
+    bounds = time_bounds(flow, problem, starts)
+    return {
+        "times": times.tolist(),
+        "bounds": {source: bound.tolist() for source, bound in bounds.items()},
+        "worst_ratio": {source: float((times / bound).max()) for source, bound in bounds.items()},
+    }
+
+
+def time_per_decade(flow: Flow, problem: Logistic) -> list[float]:
+    """From each threshold to the next. A flow that arrives in finite time takes less for each."""
+    starts = problem.starts([1.0] * len(THRESHOLDS))
+    return settling_times(flow, problem, starts, torch.tensor(THRESHOLDS)).diff().tolist()
+
+
+def discrete_rate(problem: Logistic, steps: int) -> dict[str, float]:
+    """Theorem 4: the least Σ|g|^(1+p2) in `steps` steps of EFT with η = 1/√(K·L·C_F), and its bound."""
+    h, start = FINITE, problem.starts([1.0])[0]
+    largest = float(problem.gradient(start).norm())  # G, since the gradient only shrinks from here
+    curvature = problem.smoothness * 2 * problem.d * ((h.c1 * largest**h.p2) ** 2 + (h.c2 * largest ** (2 - h.p1)) ** 2)
+    lr = 1 / math.sqrt(steps * curvature)
+    gradients = problem.gradient(path(iterates(problem.gradient, start, lr, "eft", p1=h.p1, p2=h.p2), steps - 1))
+    least = float(gradients.abs().pow(1 + h.p2).sum(-1).min())
+    bound = float(problem.gap(start)) / (h.c1 * lr * steps) + curvature * lr / (2 * h.c1)
+    return {"steps": steps, "lr": lr, "measured": least, "bound": bound}
+
+
+def draw(results: dict[str, Any]) -> Figure:
+    figure, axes = panels(3, 3)
+    for panel, (label, flow) in zip(axes, results["flows"].items(), strict=False):
+        panel.loglog(DISTANCES, flow["times"], "o-", label="measured", markersize=4)
+        for source, bound in flow["bounds"].items():
+            panel.loglog(DISTANCES, bound, "x" if source == "appendix C" else "--", label=source)  # on top of theorem 1
+        if label == "EFT, p1=0.5":
+            panel.loglog(DISTANCES, results["gradient_flow"], ":", color="black", label="gradient flow, measured")
+        panel.set(title=label, xlabel="‖w₀ − w*‖", ylabel="flow time to 1e-6 (s)")
+    tail, rate = axes[-2:]
+    for label, times in results["time_per_decade"].items():
+        tail.loglog(THRESHOLDS[1:], times, "o-", label=label)
+    tail.set(title="The last stretch (p1=1.5, λ = γ = 10)", xlabel="threshold", ylabel="time from 10 × threshold (s)")
+    tail.invert_xaxis()
+    for key, style, label in (("measured", "o-", "measured"), ("bound", "--", "theorem 4")):
+        rate.loglog(HORIZONS, [row[key] for row in results["discrete_rate"]], style, label=label)
+    rate.set(title="Discrete EFT", xlabel="steps K", ylabel="least Σ|g|^(1+p2)")
+    for panel in axes:
+        panel.legend(fontsize=9)
+    return figure
+
+
+def run(seed: int) -> Outcome:
+    problem = Logistic(seed)
+    flows = {label: against_bounds(flow, problem) for label, flow in FLOWS.items()}
+    decades = {label: time_per_decade(flow, problem) for label, flow in LAST_STRETCH.items()}
+    gradient_flow = settling_times(GRADIENT_FLOW, problem, problem.starts(DISTANCES), torch.tensor(THRESHOLD)).tolist()
+    rates = [discrete_rate(problem, steps) for steps in HORIZONS]
+
+    shown = [DISTANCES.index(distance) for distance in (1.0, 1e5, 1e10)]
+    rows = [
+        [label, source, *(cell(flow["times"][i]) for i in shown), cell(ratio), "yes" if ratio <= 1 else "NO"]
+        for label, flow in flows.items()
+        for source, ratio in flow["worst_ratio"].items()
+    ]
+    tables = [
+        Table(
+            "Flow time (s) to 1e-6, from distances of 1e-2 to 1e10",
+            ["flow", "bound", "from 1", "from 1e5", "from 1e10", "worst time ÷ bound", "within"],
+            [*rows, ["gradient flow", "none", *(cell(gradient_flow[i]) for i in shown), "", ""]],
+        ),
+        Table(
+            "Flow time (s) for each further factor of 10 (p1=1.5, λ = γ = 10); in finite time, it must vanish",
+            ["flow", *(f"to {threshold:g}" for threshold in THRESHOLDS[1:])],
+            [[label, *map(cell, times)] for label, times in decades.items()],
+        ),
+        Table(
+            "Theorem 4: the least Σ|g|^(1+p2) in K steps",
+            ["K", "lr", "measured", "bound"],
+            [[str(row["steps"]), cell(row["lr"]), cell(row["measured"]), cell(row["bound"])] for row in rates],
+        ),
+    ]
+    results = {"distances": DISTANCES, "thresholds": THRESHOLDS, "flows": flows, "gradient_flow": gradient_flow}
+    results |= {"time_per_decade": decades, "discrete_rate": rates}
+    return Outcome(results, tables, {"bounds": draw(results)})

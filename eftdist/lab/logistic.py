@@ -1,0 +1,76 @@
+"""Table 1 and figure 2 of the finite-time paper: settling times on regularized logistic regression."""
+
+import torch
+
+from eftdist.lab.descent import first_below, iterates, path
+from eftdist.lab.flows import Flow, time_bounds
+from eftdist.lab.problems import Logistic
+from eftdist.lab.results import Outcome, Table, cell, panels
+from eftdist.optim.rules import Hyper
+
+STEP, STEPS, THRESHOLD = 5e-4, 20_000, 1e-6
+FINITE = {"p1": 1.5, "p2": 0.5, "c1": 1.0, "c2": 1.0}
+# label: rule, settings, published settling time
+METHODS: dict[str, tuple[str, dict[str, float], float | None]] = {
+    "GD": ("sgd", {}, None),
+    "Adam": ("adamw", {}, 2.81),
+    "EFT (p1=0.8, p2=0.5)": ("eft", FINITE | {"p1": 0.8}, 2.95),
+    "EFT (p1=1.5, p2=0.5)": ("eft", FINITE, 1.61),
+    "EFToM (p1=1.5, p2=0.5)": ("eftom", FINITE, 1.60),
+    "PEFToM (p1=1.5, p2=0.5)": ("peftom", FINITE, 0.54),
+}
+# ‖w₀ − w*‖: published settling time, published bound
+STARTS = {0.4254: (0.842, 47.1), 1.3864: (1.444, 89.64), 3.58: (2.783, 133.1), 15.34: (6.491, 247.55)}
+STARTS |= {30.13: (9.53, 326.16)}
+
+
+def settling_time(distances: torch.Tensor) -> float | None:
+    steps = first_below(distances, THRESHOLD)
+    return None if steps is None else round(steps * STEP, 6)
+
+
+def run(seed: int) -> Outcome:
+    problem = Logistic(seed)
+    origin = torch.zeros_like(problem.optimum)
+    distances = {
+        label: problem.distance(path(iterates(problem.gradient, origin, STEP, rule, **settings), STEPS))
+        for label, (rule, settings, _) in METHODS.items()
+    }
+    times = {label: settling_time(distance) for label, distance in distances.items()}
+    # Euler's steps circle the optimum, so the last second says more than the last point.
+    floors = {label: float(distance[-STEPS // 10 :].max()) for label, distance in distances.items()}
+
+    starts = problem.starts(list(STARTS))
+    from_starts = problem.distance(path(iterates(problem.gradient, starts, STEP, "eft", **FINITE), STEPS)).T
+    bounds = time_bounds(Flow(Hyper(p1=FINITE["p1"], p2=FINITE["p2"])), problem, starts)["theorem 1"]
+    by_start = [
+        {"distance": start, "time": settling_time(distance), "published": time, "bound": bound, "published_bound": most}
+        for (start, (time, most)), distance, bound in zip(STARTS.items(), from_starts, bounds.tolist(), strict=True)
+    ]
+
+    figure, (left, right) = panels(2)
+    clock = torch.arange(STEPS + 1) * STEP
+    for label, distance in distances.items():
+        left.semilogy(clock, distance, label=label, linewidth=3 if label == "EFT (p1=1.5, p2=0.5)" else 1)  # or hidden
+    for start, distance in zip(STARTS, from_starts, strict=True):
+        right.semilogy(clock, distance, label=f"‖w₀ − w*‖ = {start}", linewidth=1)
+    for panel, title in ((left, "Each rule, from w = 0"), (right, "EFT (p1=1.5, p2=0.5), from farther away")):
+        panel.axhline(THRESHOLD, color="black", linestyle=":", linewidth=1)
+        panel.set(title=title, xlabel="flow time (s)", ylabel="‖w − w*‖", ylim=(1e-9, 1e2))
+        panel.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
+
+    published = {label: method[2] for label, method in METHODS.items()}
+    tables = [
+        Table(
+            "Flow time until ‖w − w*‖ < 1e-6, within 10 s",
+            ["rule", "time (s)", "published", "largest distance in the last second"],
+            [[label, cell(times[label]), cell(published[label]), cell(floors[label])] for label in METHODS],
+        ),
+        Table(
+            "EFT (p1=1.5, p2=0.5) against theorem 1",
+            ["‖w₀ − w*‖", "time (s)", "published", "bound (s)", "published bound"],
+            [[cell(value) for value in row.values()] for row in by_start],
+        ),
+    ]
+    results = {"settling_time": times, "published": published, "final_distance": floors, "starts": by_start}
+    return Outcome(results, tables, {"logistic": figure})

@@ -1,0 +1,1 @@
+"""The noisy Rayleigh quotient: a scale-invariant loss under gradient noise and weight decay."""
