@@ -1,0 +1,1 @@
+"""Image classification with the finite-time paper's recipes."""

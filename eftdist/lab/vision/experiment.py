@@ -1,0 +1,67 @@
+"""One image run, from its flags to its folder. The same command, given again, goes on from the last whole epoch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.ticker import MaxNLocator
+
+from eftdist.lab import results
+from eftdist.lab.results import Outcome, Table, cell, panels
+from eftdist.lab.vision.images import fingerprint, load_images
+from eftdist.lab.vision.models import model_maker
+from eftdist.lab.vision.recipes import Recipe, find_recipe
+from eftdist.lab.vision.training import History, train
+
+
+def report(recipe: Recipe, history: History, sizes: dict[str, int]) -> Outcome:
+    figure, axes = panels(2)
+    for panel, key, name in zip(axes, ("loss", "accuracy"), ("training loss", "test accuracy (%)"), strict=True):
+        panel.plot([row["epoch"] for row in history], [row[key] for row in history], ".-", label="measured")
+        panel.set(xlabel="epoch", ylabel=name)
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    source = f"published: {recipe.published_epochs} epochs on all of {recipe.dataset}"
+    if recipe.published is not None:
+        axes[1].axhline(recipe.published, color="black", linestyle=":", label=source)
+    axes[1].legend()
+    figure.suptitle(f"{recipe.model} with {recipe.opt}, on {sizes['train_images']:,} images")
+
+    reached = history[-1]["accuracy"] if history else None
+    table = Table(
+        f"{recipe.model} with {recipe.opt}",
+        ["run", "test accuracy (%)"],
+        [
+            [f"measured: {len(history)} epochs on {sizes['train_images']:,} images", cell(reached, "none")],
+            [source, cell(recipe.published, "none for these settings")],
+        ],
+    )
+    found = {"accuracy": reached, "published_accuracy": recipe.published, "published_epochs": recipe.published_epochs}
+    progress = {"finished": len(history) == recipe.epochs, "history": history}
+    return Outcome(found | sizes | progress, [table], {"vision": figure})
+
+
+def run(out: Path, say: Callable[[str], None], seed: int = 0, data: Path | None = None, **choices: Any) -> Outcome:
+    """`choices` are those of `find_recipe`. Saves into `out` after each epoch."""
+    recipe = find_recipe(**choices)
+    names = ("dataset", "model", "opt", "lr", "epochs", "batch_size", "schedule")
+    settings = {name: getattr(recipe, name) for name in names} | {"p2": None} | recipe.hyper | {"seed": seed}
+    results.check_folder(out, "vision", settings)
+    make_model = model_maker(recipe.model)
+    results.make_folder(out)
+    if data is None:
+        say(f"Reading {recipe.hub} from the hub")
+    images, held_out = load_images(data or recipe.hub, recipe.side)
+    settings["images"] = fingerprint(images, held_out)
+    results.check_folder(out, "vision", settings)
+
+    classes = 1 + int(max(images.labels.max(), held_out.labels.max()))
+    sizes = {"train_images": len(images.labels), "test_images": len(held_out.labels), "classes": classes}
+    torch.manual_seed(seed)
+    for history in train(make_model(classes), recipe, images, held_out, out / "checkpoint.safetensors", seed):
+        outcome = report(recipe, history, sizes)
+        results.save(out, "vision", settings, outcome)
+        if history:
+            last = history[-1]
+            say(f"epoch {last['epoch']}/{recipe.epochs}: loss {last['loss']:.3f}, accuracy {last['accuracy']:.2f}%")
+    return outcome
