@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,17 +31,20 @@ def _any_length(argument: Any) -> Any:
     if type(argument) is list:
         return [_any_length(item) for item in argument]
     if isinstance(argument, torch.Tensor) and argument.ndim:
-        argument = argument.detach()  # or the compiler also specializes on the buffer that this is a view of
+        # The same memory, but no longer a view: the compiler would specialize on a view's base and offset.
+        argument = torch.from_dlpack(to_dlpack(argument.detach()))
         torch._dynamo.maybe_mark_dynamic(argument, 0)
     return argument
 
 
+def own_compilation(function: Function, mode: str | None = None) -> Function:
+    """torch keeps a few compilations for each code object and then gives up, so compile a copy of the code."""
+    own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
+    return cast(Function, torch.compile(own, dynamic=False, mode=mode))
+
+
 @functools.cache
 def fused(function: Function, variant: object = None) -> Function:
-    """`function`, compiled once for any size of its tensors' first dimension.
-
-    torch keeps a few compilations for each code object and then gives up, so each `variant` (a rule) gets its own.
-    """
-    own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
-    compiled = torch.compile(own, dynamic=False)
+    """`function`, compiled for any size of its tensors' first dimension, once for each `variant` (a rule)."""
+    compiled = own_compilation(function)
     return cast(Function, lambda *arguments: compiled(*map(_any_length, arguments)))

@@ -1,0 +1,80 @@
+"""The 1-bit codec, Q(x) = ±mean|x| over each block, and the rounding that all ranks do alike.
+
+Values are [blocks, 128]. `real` is [blocks]: how many leading elements of each block are not padding. A message is
+[blocks, 18] bytes: bit k of byte j is set where element 16k + j is positive, and the last two bytes are the scale as
+a little-endian bfloat16. Roundings are written on integers, because a compiler is free to drop a cast.
+"""
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+SIGN_BYTES = BLOCK // 8
+MESSAGE_BYTES = SIGN_BYTES + 2
+
+
+def without_padding(x: Tensor, real: Tensor) -> Tensor:
+    return torch.where(torch.arange(BLOCK, dtype=torch.int32, device=x.device) < real[:, None], x, 0.0)
+
+
+def _bit_places(device: torch.device) -> Tensor:
+    return torch.arange(8, dtype=torch.int32, device=device)[:, None]
+
+
+def pack(positive: Tensor, scale: Tensor) -> Tensor:
+    bits = positive.view(-1, 8, SIGN_BYTES).to(torch.int32) << _bit_places(positive.device)
+    # Any NaN travels as infinity: rounding a NaN's bits can carry them over into a zero.
+    rounded = (torch.where(scale.isnan(), torch.inf, scale).view(torch.int32)[:, None] + 0x8000) >> 16
+    parts = (bits.sum(1, dtype=torch.int32), rounded & 0xFF, rounded >> 8)
+    return torch.cat([part.to(torch.uint8) for part in parts], dim=1)
+
+
+def scale_of(message: Tensor) -> Tensor:
+    low, high = message[:, SIGN_BYTES].to(torch.int32), message[:, SIGN_BYTES + 1].to(torch.int32)
+    return ((high << 24) | (low << 16)).view(torch.float32)
+
+
+def encode(x: Tensor, real: Tensor) -> Tensor:
+    """The message for `x`, whose padding must be zero."""
+    x = x.float()
+    return pack(x > 0, (x.abs() * (1 / BLOCK)).sum(1) * (BLOCK / real))
+
+
+def decode_sum(messages: list[Tensor], real: Tensor) -> Tensor:
+    """The sum of the messages' values, in float32 and in the order given."""
+    total = None
+    for message in messages:
+        bits = (message[:, None, :SIGN_BYTES].to(torch.int32) >> _bit_places(real.device)) & 1  # [blocks, 8, 16]
+        value = (2 * bits - 1) * scale_of(message)[:, None, None]
+        total = value if total is None else total + value
+    assert total is not None
+    return without_padding(total.view(-1, BLOCK), real)
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    """Float32 within a block, which is fast, and float64 across blocks. A gradient past 10¹⁸ counts as infinite."""
+    return x.float().square().sum(1).sum(dtype=torch.float64)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit hash, held in int64 so that no product overflows."""
+    for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x5BD1E995):
+        x = ((x ^ (x >> 15)) * multiplier + 0x9E3779B9) & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def block_keys(seed: Tensor, count: int) -> Tensor:
+    """16 random bits for each block of the model, from `seed` (the step) and the block's index alone."""
+    return (_mix(_mix(seed.long()) ^ torch.arange(count, device=seed.device)) & 0xFFFF).to(torch.int32)
+
+
+def noise(keys: Tensor) -> Tensor:
+    """[blocks, 128] integers, each uniform below 2¹⁶: the block's key, moved on by golden-ratio strides."""
+    return (keys[:, None] + 40503 * torch.arange(BLOCK, dtype=torch.int32, device=keys.device)) & 0xFFFF
+
+
+def store_rounded(target: Tensor, exact: Tensor, keys: Tensor) -> None:
+    """Writes `exact` to `target`. A bfloat16 target is rounded stochastically, or large weights would stick."""
+    if target.dtype == torch.bfloat16:
+        exact = ((exact.view(torch.int32) + noise(keys)) & -0x10000).view(torch.float32)
+    target.copy_(exact)

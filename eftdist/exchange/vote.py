@@ -1,0 +1,83 @@
+"""`vote`: majority vote (Bernstein et al., 2018). Each rank keeps a whole momentum and sends its own update's signs.
+
+A tie is settled by a fair coin, seeded by the step and the element's index; so is a rank's vote on an element where
+its update is zero. A rank abstains on a block that is all zero, and a block on which all abstain stays where it is.
+"""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from eftdist.exchange.base import Exchange, Settings
+from eftdist.exchange.codec import block_keys, decode_sum, noise, pack, scale_of, squared_norm, store_rounded
+from eftdist.exchange.flat import Bucket
+from eftdist.exchange.packed import Mail
+from eftdist.optim.rules import Hyper, Rule
+from eftdist.optim.update import Step, descend, direction, store
+
+
+def _signs(x: Tensor, voting: Tensor, keys: Tensor) -> Tensor:
+    return pack(torch.where(x == 0, noise(keys) >= 0x8000, x > 0), voting.float())
+
+
+def _cast(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: list[Tensor], step: Step, keys: Tensor) -> Tensor:
+    u, *new_state = direction(rule, h, w, g, state, step)
+    ballot = _signs(u, (u != 0).any(1), keys)
+    store(state, new_state, step)
+    return ballot
+
+
+def majority(ballots: list[Tensor], real: Tensor, keys: Tensor) -> Tensor:
+    voting = torch.stack([scale_of(ballot) for ballot in ballots]).amax(0)
+    return _signs(decode_sum(ballots, real), voting, keys)
+
+
+def _follow(h: Hyper, size: float, replica: Tensor, result: Tensor, real: Tensor, step: Step, keys: Tensor) -> None:
+    assert step.finite is not None
+    moved = descend(h, replica, size * decode_sum([result], real), step)
+    store_rounded(replica, torch.where(step.finite, moved, replica.float()), keys)
+
+
+class Vote(Exchange):
+    @cached_property
+    def _mail(self) -> Mail:
+        return Mail(self.flat, self.wire)
+
+    def span(self, bucket: Bucket) -> slice:
+        return bucket.blocks
+
+    def needs_master(self, state_dtype: torch.dtype) -> bool:
+        return False
+
+    def send(self, bucket: Bucket) -> None:
+        """Nothing can go early: no rank may move its momentum until all know that the step is finite."""
+
+    def squares(self) -> Tensor:
+        """No rank sees the global gradient. This is its squared norm if the ranks' parts are orthogonal."""
+        return self.total([self.kernel(squared_norm)(self.gradient(bucket)) for bucket in self.flat.buckets])
+
+    def gradient(self, bucket: Bucket) -> Tensor:
+        return self.flat.grad[bucket.blocks]
+
+    def apply(self, settings: Settings, clip: Tensor, seed: Tensor) -> None:
+        flat, size = self.flat, self.wire.size
+        own_coins, ties, rounding = (
+            block_keys(seed * (size + 2) + stream, flat.blocks) for stream in (self.wire.rank, size, size + 1)
+        )
+        for bucket in flat.buckets:
+            (h, step), blocks = settings[bucket.group], bucket.blocks
+            assert step.scale is not None
+            step = step._replace(scale=step.scale * size)  # a rank's part stands for the whole gradient
+            w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
+            self._mail.box[blocks] = self.kernel(_cast)(self.rule, h, w, g, state, step, own_coins[blocks])
+            self._mail.send_up(bucket)
+
+        def count(bucket: Bucket, out: Tensor) -> None:
+            out.copy_(self.kernel(majority)(self._mail.received(bucket), flat.real[bucket.own], ties[bucket.own]))
+
+        for bucket, result in self._mail.send_down(count):
+            (h, step), blocks = settings[bucket.group], bucket.blocks
+            sign_size = self.rule.sign_size(h)
+            assert sign_size is not None
+            self.kernel(_follow)(h, sign_size, flat.replica[blocks], result, flat.real[blocks], step, rounding[blocks])
