@@ -1,0 +1,1 @@
+"""From a source of documents to the rows of each step."""

@@ -1,0 +1,147 @@
+"""A folder of tokens: a cache entry, or a prepared folder. docs/formats.md gives the format.
+
+The manifest says how much of each split's files is good. Anything past that was left by a crash, and is cut off.
+"""
+
+import os
+import zlib
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eftdist.errors import BadInput
+from eftdist.storage import read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "tokens.json"
+_END = np.dtype("<i8")
+
+
+@dataclass
+class Split:
+    documents: int = 0
+    tokens: int = 0
+    complete: bool = False  # the source has no more
+    # Where reading goes on: the part, the documents read from it, and those read from all parts.
+    part: int = 0
+    read_in_part: int = 0
+    read: int = 0
+    segments: list[list[int]] = field(default_factory=list)  # documents, tokens and both files' CRC-32 at each commit
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part: the local file's hash and stat
+
+
+@dataclass
+class Store:
+    folder: Path
+    key: str
+    tokenizer: str  # as the user named it
+    source: str
+    seq_len: int
+    pack: bool
+    dtype: str
+    revision: str | None = None  # of a hub's data set: the cache goes on with the one that it began with
+    held_out: bool = False  # validation documents come out of the training parts
+    splits: dict[str, Split] = field(default_factory=lambda: {"train": Split(), "validation": Split()})
+
+    @classmethod
+    def open(cls, folder: Path) -> "Store":
+        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        del manifest["format_version"]
+        try:
+            return cls(folder, **manifest | {"splits": {k: Split(**v) for k, v in manifest["splits"].items()}})
+        except (KeyError, TypeError) as error:
+            raise BadInput(f"{folder / MANIFEST} is damaged: {error}") from error
+
+    def save(self) -> None:
+        manifest = {"format_version": FORMAT_VERSION} | asdict(self)
+        del manifest["folder"]
+        write_json(self.folder / MANIFEST, manifest)
+
+    def rows(self, name: str) -> int:
+        split = self.splits[name]
+        if not self.pack:
+            return split.documents
+        whole, rest = divmod(split.tokens, self.seq_len)
+        return whole + (split.complete and rest > 1)
+
+    def covers(self, name: str, rows: int) -> bool:
+        return self.splits[name].complete or self.rows(name) >= rows
+
+    def _files(self, name: str) -> list[tuple[Path, np.dtype, int]]:
+        split = self.splits[name]
+        ends, tokens = self.folder / f"{name}.ends", self.folder / f"{name}.tokens"
+        return [(ends, _END, split.documents), (tokens, np.dtype(self.dtype), split.tokens)]
+
+    def _damaged(self, path: Path) -> BadInput:
+        return BadInput(f"{path} is damaged. Copy the folder again, or delete it and it will be prepared afresh.")
+
+    def arrays(self, name: str) -> list[np.ndarray]:
+        """Each document's end, and the tokens."""
+        arrays: list[np.ndarray] = []
+        for path, dtype, count in self._files(name):
+            if count and (not path.exists() or path.stat().st_size < count * dtype.itemsize):
+                raise self._damaged(path)
+            arrays.append(np.memmap(path, dtype, "r", shape=(count,)) if count else np.empty(0, dtype))
+        return arrays
+
+    def checksum(self, name: str, rows: int) -> str:
+        """Checks what the first `rows` rows are made of, and gives a fingerprint of just that."""
+        split = self.splits[name]
+        ends = self.arrays(name)[0]
+        used = (0, min(rows * self.seq_len, split.tokens)) if self.pack else (rows, int(ends[rows - 1]) if rows else 0)
+        checksums = []
+        for index, (path, dtype, _) in enumerate(self._files(name)):
+            # The CRCs run on from the file's start, so the last segment that is used vouches for all before it.
+            segment = next((each for each in split.segments if each[index] >= used[index]), None)
+            if not used[index]:
+                checksums.append(0)
+                continue
+            if segment is None:
+                raise self._damaged(path)
+            with path.open("rb") as file:
+                checksums.append(_crc(file, used[index] * dtype.itemsize, 0))
+                if _crc(file, (segment[index] - used[index]) * dtype.itemsize, checksums[-1]) != segment[2 + index]:
+                    raise self._damaged(path)
+        return f"{rows}:{checksums[0]:08x}{checksums[1]:08x}"
+
+
+def _crc(file: Any, length: int, crc: int) -> int:
+    for start in range(0, length, 2**22):
+        crc = zlib.crc32(file.read(min(2**22, length - start)), crc)
+    return crc
+
+
+class Appender:
+    """Adds documents to a split. They count once `commit` has put them on the disk."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._split = store, store.splits[name]
+        store.arrays(name)  # a file that is too short must not be padded out
+        self._files = []
+        for path, dtype, count in store._files(name):
+            self._files.append(path.open("ab"))
+            self._files[-1].truncate(count * dtype.itemsize)
+        self._crcs = self._split.segments[-1][2:] if self._split.segments else [0, 0]
+
+    def append(self, documents: list[list[int]]) -> None:
+        split = self._split
+        ends = split.tokens + np.cumsum([len(ids) for ids in documents], dtype=_END)
+        tokens = np.fromiter(chain.from_iterable(documents), self._store.dtype)
+        for index, array in enumerate((ends, tokens)):
+            self._files[index].write(array.data)
+            self._crcs[index] = zlib.crc32(array.data, self._crcs[index])
+        split.documents, split.tokens = split.documents + len(ends), split.tokens + len(tokens)
+
+    def commit(self) -> None:
+        for file in self._files:
+            file.flush()
+            os.fsync(file.fileno())
+        self._split.segments.append([self._split.documents, self._split.tokens, *self._crcs])
+        self._store.save()
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()

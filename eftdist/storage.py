@@ -1,0 +1,61 @@
+"""Writing files so that a crash leaves the old version or the new one, and knowing them again."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from eftdist.errors import BadInput, gist
+
+
+def sync(path: Path) -> None:
+    """Puts a file, or a folder's listing, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """One of our own JSON files, of a format no newer than `version`."""
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format_version"] > version
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"{path} is damaged: {gist(error)}") from error
+    if newer:
+        raise NewerFormat(f"{path} has format {content['format_version']}, from a newer eftdist. Upgrade to read it.")
+    return content
+
+
+class NewerFormat(BadInput):
+    """Not damage: nothing may be set aside or rebuilt because of it."""
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A short name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def require_unused(folder: Path) -> None:
+    """A folder to write into must be new or empty."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} already exists and is not an empty folder. Choose another --out.")
