@@ -1,0 +1,47 @@
+"""The `eftdist` command. Whatever a user can act on ends as one line and an exit code."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import eftdist
+from eftdist.cli import lab, terminal, training
+from eftdist.errors import Exit, Failure, gist
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
+for command in (training.pretrain, training.prepare, lab.lab):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Pretrain Llama with sharded momentum and one bit a parameter on the wire."""
+    if version or not context.invoked_subcommand:
+        typer.echo(f"eftdist {eftdist.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def run(arguments: list[str] | None = None) -> int:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost rank makes the store log a stack a second
+    try:
+        code = app(arguments, prog_name="eftdist", standalone_mode=False) or Exit.DONE
+        return Exit.PAUSED if code == 130 else code  # Typer's code for Ctrl-C
+    except typer.TyperException as error:
+        terminal.error(error.format_message())
+        return Exit.BAD_INPUT
+    except Failure as error:
+        terminal.error(str(error))
+        return error.code
+    except OSError as error:
+        terminal.error(gist(error))
+        wrong_path = PermissionError | FileExistsError | FileNotFoundError | NotADirectoryError | IsADirectoryError
+        return Exit.BAD_INPUT if isinstance(error, wrong_path) else Exit.FAILED
+
+
+def main() -> None:
+    sys.exit(run())

@@ -1,0 +1,47 @@
+"""Gives a command the flags of a run's settings."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+import typer
+
+from eftdist.train.settings import FIELDS, flag, parse_switch
+
+Config = Annotated[
+    str | None,
+    typer.Option(metavar="FILE|RECIPE", help="A YAML file of settings, or a recipe's name.", rich_help_panel="Main"),
+]
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    setting = FIELDS[name]
+    about, default = setting.metadata, setting.default
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default or "")
+    style = {"help": about["help"], "rich_help_panel": about["group"], "show_default": shown or False}
+    if about["parse"] is parse_switch:
+        kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", **style)
+    else:
+        kind, option = str | None, typer.Option(None, flag(name), metavar=about["metavar"], **style)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
+
+
+def with_settings(names: Iterable[str] = FIELDS) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The command's first argument gets the flags that were given, still as text. They go through the parser that
+    config files go through, so both take the same spellings and give the same errors."""
+    names = list(names)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in names}
+            command({name: value for name, value in given.items() if value is not None}, **arguments)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [*own, *map(_parameter, names)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

@@ -1,0 +1,64 @@
+"""`pretrain` and `prepare`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from eftdist.cli import terminal
+from eftdist.cli.options import Config, with_settings
+from eftdist.cli.view import View
+from eftdist.train.settings import FIELDS, parse
+from eftdist.units import counted, show_count
+
+DATA_FLAGS = [name for name, setting in FIELDS.items() if setting.metadata["group"] == "Data"]
+
+
+@with_settings()
+def pretrain(
+    flags: dict[str, Any],
+    config: Config = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the sizes, and train nothing.", rich_help_panel="Main")
+    ] = False,
+) -> None:
+    """Pretrain a Llama, on one GPU, on many, or across nodes."""
+    began, values = time.monotonic(), parse(flags)
+    from eftdist.train import pretrain as training
+
+    if dry_run:
+        training.dry_run(config, values, View())
+        return
+    with View() as view:
+        outcome = training.pretrain(config, values, view, began)
+    if outcome.message:
+        terminal.error(outcome.message)
+    raise typer.Exit(outcome.code)
+
+
+@with_settings([*DATA_FLAGS, "steps", "tokens", "batch_size", "eval_rows"])
+def prepare(
+    flags: dict[str, Any],
+    config: Config = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="A folder to copy and use as --data, in place of the cache.", rich_help_panel="Main"
+        ),
+    ] = None,
+) -> None:
+    """Tokenize as much of a corpus as a run needs."""
+    values = parse(flags)
+    from eftdist.data import cache
+    from eftdist.train.config import data_settings
+    from eftdist.train.job import data_request
+
+    request = data_request(data_settings(config, values))
+    with View() as view:
+        store = cache.prepare(request, view, out)
+    train = store.splits["train"]
+    terminal.say(
+        f"{store.folder} holds {counted(store.rows('train'), 'training row')} ({show_count(train.tokens)} tokens"
+        f"{', the whole source' if train.complete else ''}) and {counted(store.rows('validation'), 'validation row')}."
+    )

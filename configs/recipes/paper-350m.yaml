@@ -1,0 +1,3 @@
+# The paper's run. Every other setting of it is a default, and the learning rate follows --opt.
+model: llama-350m
+opt: eftom

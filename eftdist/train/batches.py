@@ -1,0 +1,69 @@
+"""One rank's share of a global batch, as micro-batches on its device."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eftdist.data.rows import Rows
+
+
+class MicroBatch(NamedTuple):
+    """Padding is on the right, where causal attention never looks, so no mask is needed."""
+
+    ids: Tensor  # [rows, width]
+    places: Tensor  # [n]: the positions, in the flattened ids, that have a next token to predict
+
+    def targets(self) -> Tensor:
+        return self.ids.view(-1)[self.places + 1]
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+@dataclass(frozen=True)
+class Batch:
+    micro_batches: list[MicroBatch]  # this rank's
+    tokens: int  # real ones, over all ranks
+    targets: int  # over all ranks: what the summed loss is divided by
+
+
+@dataclass(frozen=True)
+class Batcher:
+    rank: int
+    ranks: int
+    micro_batch_size: int
+    pin: bool
+    lockstep: bool = False  # every rank makes as many passes, with empty ones if need be, as ZeRO requires
+
+    def batch(self, rows: Rows, indices: np.ndarray) -> Batch:
+        own = indices[self.rank :: self.ranks]
+        count = math.ceil(len(indices) / self.ranks) if self.lockstep else len(own)
+        size = self.micro_batch_size
+        micro_batches = [self._micro_batch(rows, own[start : start + size]) for start in range(0, count, size)]
+        tokens = int(rows.spans(indices)[1].sum())
+        return Batch(micro_batches, tokens, tokens - len(indices))
+
+    def _micro_batch(self, rows: Rows, indices: np.ndarray) -> MicroBatch:
+        ids, lengths = rows.take(indices) if len(indices) else (np.zeros((1, 2), np.int64), np.zeros(1, np.int64))
+        places = np.flatnonzero(np.arange(ids.shape[1]) < lengths[:, None] - 1)
+        tensors = map(torch.from_numpy, (ids, places))
+        return MicroBatch(*(tensor.pin_memory() if self.pin else tensor for tensor in tensors))
+
+    def steps(self, rows: Rows, steps: range, batch_size: int, seed: int) -> Iterator[tuple[int, Batch]]:
+        """Each step's batch, read from the disk while the step before it runs."""
+
+        def read(step: int) -> Batch:
+            return self.batch(rows, rows.of_step(step, batch_size, seed))
+
+        card = torch.cuda.current_device() if self.pin else -1  # a new thread starts on card 0
+        with ThreadPoolExecutor(1, initializer=lambda: self.pin and torch.cuda.set_device(card)) as reader:
+            coming = reader.submit(read, steps.start)
+            for step in steps:
+                batch, coming = coming.result(), reader.submit(read, step + 1)
+                yield step, batch

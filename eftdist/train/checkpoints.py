@@ -1,0 +1,86 @@
+"""Checkpoints on the disk: their names, their checksums, and getting a model out of one. See docs/formats.md."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from eftdist.errors import BadInput
+from eftdist.reporter import Reporter
+from eftdist.storage import NewerFormat, digest, file_digest, read_versioned, require_unused, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+PARTIAL = ".partial"
+# With these, every checkpoint is a transformers folder too.
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+
+
+def step_folder(checkpoints: Path, step: int, suffix: str = "") -> Path:
+    return checkpoints / f"step-{step:08}{suffix}"
+
+
+def shard_file(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def saved_steps(checkpoints: Path) -> dict[int, Path]:
+    found = (re.fullmatch(r"step-(\d{8,})", path.name) for path in checkpoints.glob("step-*"))
+    return dict(sorted((int(match[1]), checkpoints / match[0]) for match in found if match))
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    content = {"format_version": FORMAT_VERSION} | content
+    write_json(folder / MANIFEST, content | {"checksum": digest(content)})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise BadInput(f"{folder / MANIFEST} is missing")
+    manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    if manifest.pop("checksum", None) != digest(manifest):
+        raise BadInput(f"{folder / MANIFEST} is damaged")
+    return manifest
+
+
+def verify(folder: Path, manifest: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if not (folder / name).is_file():
+            raise BadInput(f"{folder / name} is missing")
+        if file_digest(folder / name) != manifest["files"][name]:
+            raise BadInput(f"{folder / name} is damaged")
+
+
+def find_weights(path: Path, reporter: Reporter) -> Path:
+    """The transformers folder that a run, a checkpoint or such a folder stands for. A run's is its final model, or
+    else its newest sound checkpoint."""
+    if (path / MANIFEST).exists():
+        verify(path, read_manifest(path), MODEL_FILES)
+        return path
+    for folder in (path, path / "model"):
+        if (folder / "config.json").is_file():
+            return folder
+    for folder in reversed((saved_steps(path / "checkpoints") or saved_steps(path)).values()):
+        try:
+            verify(folder, read_manifest(folder), MODEL_FILES)
+            return folder
+        except NewerFormat:
+            raise
+        except BadInput as error:
+            reporter.warn(f"{error}; trying the checkpoint before it")
+    raise BadInput(f"{path} is not a run with a sound checkpoint, a checkpoint, or a transformers folder")
+
+
+def export(path: Path, out: Path, reporter: Reporter) -> Path:
+    """Gives the folder that was copied."""
+    source = find_weights(path, reporter)
+    require_unused(out)
+    if missing := [name for name in MODEL_FILES if not (source / name).is_file()]:
+        raise BadInput(f"{source} has no {missing[0]}, so eftdist did not write it")
+    draft = out.absolute().with_name(f".{out.absolute().name}{PARTIAL}")
+    draft.mkdir(parents=True, exist_ok=True)
+    for name in MODEL_FILES:
+        shutil.copyfile(source / name, draft / name)
+    draft.replace(out.absolute())
+    return source

@@ -1,0 +1,76 @@
+"""Reads users' config files, and those that ship in configs/."""
+
+import functools
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from eftdist.errors import BadInput, gist, unknown
+
+MAX_CONFIG_BYTES = 2**20
+_MAX_DEPTH = 8
+
+
+class _Loader(yaml.BaseLoader):
+    """Keeps every value as its text, for the setting's own parser. YAML would make 1e-3 a string, 010 eight, 4:00:00 a
+    number and `no` false."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value.lower() in ("", "~", "null", "none") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
+        if len(set(keys)) < len(keys):
+            raise ValueError(f"{max(keys, key=keys.count)} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def _check_size(value: Any, budget: list[int], depth: int = 0) -> None:
+    """Aliases can make a small file stand for a huge value."""
+    budget[0] -= 1
+    if budget[0] < 0 or depth > _MAX_DEPTH:
+        raise ValueError("it is nested too deeply, or holds too many values")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_size(item, budget, depth + 1)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file of keys and values."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
+        mapping = json.loads(content) if path.suffix.lower() == ".json" else yaml.load(content, _Loader)
+        _check_size(mapping, [MAX_CONFIG_BYTES])
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from error
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise BadInput(f"{path}: {gist(error)}") from error
+    if not isinstance(mapping, dict):
+        raise BadInput(f"{path} must hold lines of `key: value`")
+    return mapping
+
+
+def find_config(name: str, shelf: str) -> Path:
+    """A file, or the name of one in configs/`shelf`."""
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    shipped = {path.stem: path for path in _configs(shelf).glob("*.yaml")}
+    if name.lower() not in shipped:
+        if Path(name).suffix or "/" in name:
+            raise BadInput(f"{name} is not a file")
+        raise unknown("config file or recipe", name, sorted(shipped))
+    return shipped[name.lower()]
+
+
+def _configs(name: str) -> Path:
+    return Path(str(resources.files("eftdist") / "configs" / name))
+
+
+@functools.cache
+def shipped(name: str) -> dict[str, Any]:
+    return yaml.safe_load(_configs(name).read_bytes())

@@ -1,0 +1,44 @@
+"""The paper's learning rates, and its losses for the runs that follow its recipe."""
+
+import math
+
+from eftdist.optim.rules import RULES, Hyper, Rule
+from eftdist.train.config_files import shipped
+from eftdist.train.settings import Settings
+from eftdist.train.shapes import Shape, block_parameters, shape_of
+
+_OWN_RULE_LR = 1e-3
+
+
+def default_lr(model: str | Shape, rule: Rule, h: Hyper) -> tuple[float, str | None]:
+    """The learning rate, and where it comes from unless the paper gives it for this very model and rule."""
+    if rule is not RULES.get(rule.name):
+        return _OWN_RULE_LR, f"a guess, as {rule.name} is your own rule"
+    name, divisor = rule.name, 1.0
+    if rule.in_sign_limit(h) and "p1" in rule.reads:
+        name, divisor = "signum" if rule.state else "signsgd", h.c1 + h.c2
+    table = {size: rates[name] for size, rates in shipped("paper.yaml")["lr"].items() if name in rates}
+    own_size = block_parameters(shape_of(model))
+    nearest = min(table, key=lambda size: abs(math.log(block_parameters(shape_of(size)) / own_size)))
+    origin = f"the paper's for {name} on {nearest}" + (", the nearest size that it gives" if nearest != model else "")
+    origin += f", divided by c1 + c2 = {divisor:g}" if divisor != 1 else ""
+    return table[nearest] / divisor, None if (nearest, name) == (model, rule.name) else origin
+
+
+def published(settings: Settings, source: str, tokenizer: str) -> dict[int, dict[str, float]]:
+    """The paper's `train` and `validation` loss by step, if this is its recipe. Ranks, exchange, lead, precision and
+    seed may differ: they are what a user wants to see beside it."""
+    paper, defaults = shipped("paper.yaml"), Settings()
+    losses = paper["losses"].get(settings.model, {}).get(settings.opt) if isinstance(settings.model, str) else None
+    if not losses or (source, tokenizer) != ("c4", "t5") or settings.lr != paper["lr"][settings.model][settings.opt]:
+        return {}
+    rule = RULES[settings.opt]
+    same = ("seq_len", "pack", "steps", "batch_size", "clip", "schedule", "fork_from")
+    expected = {name: getattr(defaults, name) for name in same} | {"warmup": defaults.steps // 10}
+    expected |= {name: getattr(rule.hyper(), name) for name in rule.reads if name != "lead"}
+    changed = {name for name, value in expected.items() if getattr(settings, name) != value}
+    if changed == {"p2"} and (settings.model, settings.opt) == ("llama-60m", "eftom"):
+        return {step: {"validation": loss} for step, loss in paper["eftom_by_p2"].get(settings.p2, {}).items()}
+    if changed:
+        return {}
+    return {step: {kind: losses[kind][index] for kind in losses} for index, step in enumerate(paper["steps"])}

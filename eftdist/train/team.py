@@ -1,0 +1,86 @@
+"""The ranks of a run, and the small talk between their hosts. None of it waits for a card."""
+
+import json
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from eftdist.train.placement import Placement
+from eftdist.train.rendezvous import Met, choose_interface
+
+# For a rank that is alive but stuck. One that is dead or frozen is noticed sooner, by the watchdog.
+STUCK_AFTER = timedelta(minutes=30)
+
+
+class Meeting:
+    """An all-gather of JSON values through the store, for one thread."""
+
+    def __init__(self, met: Met, topic: str) -> None:
+        self._store, self._rank, self._size, self._topic = met.store.clone(), met.rank, met.size, topic
+        self._store.set_timeout(STUCK_AFTER)
+        self._rounds = count()
+
+    def gather(self, value: Any) -> list[Any]:
+        round_name = f"{self._topic}/{next(self._rounds)}"
+        self._store.set(f"{round_name}/{self._rank}", json.dumps(value))
+        return [json.loads(each) for each in self._store.multi_get([f"{round_name}/{r}" for r in range(self._size)])]
+
+
+class Team:
+    def __init__(self, met: Met, placement: Placement, local_rank: int, gpus: int) -> None:
+        self._met, self.rank, self.size = met, met.rank, met.size
+        self.local_rank, self.local_ranks = local_rank, placement.local_ranks
+        self.gather = self.meeting("main").gather
+        own = {"host": socket.gethostname(), "first": met.rank - local_rank, "has_card": 0 < self.local_ranks <= gpus}
+        self._members = self.gather(own)
+        self._firsts = sorted({member["first"] for member in self._members})
+        self.nodes = len(self._firsts)
+        self._hosts: Any = None
+
+    def meeting(self, topic: str) -> Meeting:
+        return Meeting(self._met, topic)
+
+    def name(self, rank: int) -> str:
+        member = self._members[rank]
+        return f"rank {rank} on node {self._firsts.index(member['first'])}, {member['host']}"
+
+    @property
+    def ranks_per_node(self) -> int:
+        """For pooling gradients within a node first: 1 unless there are several nodes, all of one size."""
+        each = self.size // self.nodes
+        return each if self.nodes > 1 and self._firsts == list(range(0, self.size, each)) else 1
+
+    def connect(self, gpus: int) -> None:
+        """Starts torch.distributed: NCCL where every rank has a card to itself, and else gloo."""
+        choose_interface(self._met.master_ip)
+        ranks = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        os.environ.update({name: str(value) for name, value in ranks.items()}, LOCAL_WORLD_SIZE=str(self.local_ranks))
+        os.environ.setdefault("MASTER_ADDR", self._met.master_ip)  # Accelerate and DeepSpeed look for these
+        os.environ.setdefault("MASTER_PORT", "0")
+        if gpus:
+            torch.cuda.set_device(self.local_rank % gpus)
+        backend = "nccl" if all(member["has_card"] for member in self._members) else "gloo"
+        store = dist.PrefixStore("group", self._met.store)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=STUCK_AFTER)
+        self._hosts = dist.new_group(backend="gloo", timeout=STUCK_AFTER) if backend == "nccl" else None
+
+    def start_sum(self, values: list[float]) -> Callable[[], list[float]]:
+        """Starts summing over the ranks; call what it gives for the result."""
+        sums = torch.tensor(values, dtype=torch.float64)
+        work = dist.all_reduce(sums, group=self._hosts, async_op=True) if self.size > 1 else None
+
+        def result() -> list[float]:
+            if work:
+                work.wait()
+            return sums.tolist()
+
+        return result
+
+    def sum(self, *values: float) -> list[float]:
+        return self.start_sum(list(values))()
