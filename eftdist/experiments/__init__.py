@@ -1,0 +1,1 @@
+"""What is made of many runs: sweeps, scaling and reports."""

@@ -1,0 +1,57 @@
+"""Runs `pretrain` in a process of its own, with its messages in a log."""
+
+import os
+import sys
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from eftdist import processes
+from eftdist.errors import Exit, Failure, gist
+from eftdist.reporter import Reporter
+from eftdist.train.pretrain import pretrain
+
+
+class _Log(Reporter):
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+
+    warn = error = note
+
+
+def _run(values: dict[str, Any], log: Path, environment: dict[str, str], enter: Callable[[], None] | None) -> None:
+    os.environ.update(environment)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    if enter:
+        enter()
+    try:
+        outcome = pretrain(None, values, _Log())
+        code, message = outcome.code, outcome.message
+    except (Failure, OSError) as error:
+        code, message = getattr(error, "code", Exit.FAILED), gist(error)
+    except KeyboardInterrupt:
+        code, message = Exit.PAUSED, None
+    if message:
+        _Log().error(message)
+    sys.exit(code)
+
+
+def start_run(
+    values: dict[str, Any],
+    log: Path,
+    *,
+    cuda: bool,
+    environment: dict[str, str] | None = None,
+    enter: Callable[[], None] | None = None,
+) -> BaseProcess:
+    """`values` are parsed settings. The process calls `enter` first, and exits with the run's exit code."""
+    return processes.start(_run, values, log, environment or {}, enter, cuda=cuda)
+
+
+def last_words(log: Path) -> str:
+    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+    return f"{lines[-1] if lines else 'it left no message'} (see {log})"
