@@ -2,17 +2,29 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import eftdist
-from eftdist.cli import lab, terminal, training
+from eftdist.cli import experiments, lab, models, terminal, training
 from eftdist.errors import Exit, Failure, gist
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
-for command in (training.pretrain, training.prepare, lab.lab):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "pretrain": training.pretrain,
+    "prepare": training.prepare,
+    "export": models.export,
+    "eval": models.evaluate,
+    "generate": models.generate,
+    "report": experiments.report,
+    "sweep": experiments.sweep,
+    "scale": experiments.scale,
+    "lab": lab.lab,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 
 
 @app.callback(invoke_without_command=True)

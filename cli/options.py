@@ -15,11 +15,15 @@ Config = Annotated[
 ]
 
 
-def _parameter(name: str) -> inspect.Parameter:
+def _parameter(name: str, show_default: bool) -> inspect.Parameter:
     setting = FIELDS[name]
     about, default = setting.metadata, setting.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default or "")
-    style = {"help": about["help"], "rich_help_panel": about["group"], "show_default": shown or False}
+    style = {
+        "help": about["help"],
+        "rich_help_panel": about["group"],
+        "show_default": (show_default and shown) or False,
+    }
     if about["parse"] is parse_switch:
         kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", **style)
     else:
@@ -27,7 +31,9 @@ def _parameter(name: str) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 
 
-def with_settings(names: Iterable[str] = FIELDS) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_settings(
+    names: Iterable[str] = FIELDS, show_defaults: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The command's first argument gets the flags that were given, still as text. They go through the parser that
     config files go through, so both take the same spellings and give the same errors."""
     names = list(names)
@@ -39,7 +45,7 @@ def with_settings(names: Iterable[str] = FIELDS) -> Callable[[Callable[..., None
             command({name: value for name, value in given.items() if value is not None}, **arguments)
 
         own = list(inspect.signature(command).parameters.values())[1:]
-        parameters = [*own, *map(_parameter, names)]
+        parameters = [*own, *(_parameter(name, show_defaults) for name in names)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

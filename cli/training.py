@@ -25,6 +25,9 @@ def pretrain(
 ) -> None:
     """Pretrain a Llama, on one GPU, on many, or across nodes."""
     began, values = time.monotonic(), parse(flags)
+    from eftdist.train.given import given_values
+
+    given_values(config, values)  # finds most typos before the seconds that importing torch takes
     from eftdist.train import pretrain as training
 
     if dry_run:
@@ -51,8 +54,7 @@ def prepare(
     """Tokenize as much of a corpus as a run needs."""
     values = parse(flags)
     from eftdist.data import cache
-    from eftdist.train.config import data_settings
-    from eftdist.train.job import data_request
+    from eftdist.train.given import data_request, data_settings
 
     request = data_request(data_settings(config, values))
     with View() as view:

@@ -76,3 +76,8 @@ def show_duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: object, keep: str = "") -> str:
+    """`text` with every unprintable character, except those in `keep`, written as its escape."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))

@@ -50,6 +50,7 @@ def find_files(pattern: str, reporter: Reporter) -> dict[str, Path]:
     matches = [given] if given.exists() else [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
     if not matches:
         raise BadInput(f"{pattern} does not exist")
+    matches = [match for match in matches if match == given or not _PAPERWORK.fullmatch(match.name)]
     found = sorted({path for match in matches for path in (_under(match) if match.is_dir() else [match])})
     files = [path for path in found if file_format(path)]
     if not files:

@@ -1,11 +1,14 @@
 """Runs `pretrain` in a process of its own, with its messages in a log."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from eftdist import processes
 from eftdist.errors import Exit, Failure, gist
@@ -55,3 +58,19 @@ def start_run(
 def last_words(log: Path) -> str:
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return f"{lines[-1] if lines else 'it left no message'} (see {log})"
+
+
+def visible_cards(gpus: int) -> list[str]:
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:gpus] if named else [str(card) for card in range(gpus)]
+
+
+def shell_command(given: dict[str, Any], out: Path) -> str:
+    """The same run for a job script, with its settings in a file beside `out`. Only a flag may name a rule's file."""
+    config = out.with_name(f"{out.name}.yaml")
+    config.parent.mkdir(parents=True, exist_ok=True)
+    config.write_text(yaml.safe_dump(given, allow_unicode=True), encoding="utf-8")
+    rule = ["--opt", given["opt"]] if given.get("opt") else []
+    return shlex.join(
+        [sys.executable, "-m", "eftdist", "pretrain", "--config", str(config), *rule, "--out", str(out), "--resume"]
+    )

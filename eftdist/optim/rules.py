@@ -32,7 +32,7 @@ class Hyper:
 
     def ahead(self, m: Tensor, before: Tensor) -> Tensor:
         """The momentum `m`, carried on by `lead` times its last change. A lead of 1 is Nesterov's momentum."""
-        return _saturate(m + self.lead * self.beta * (m - before)) if self.lead else m
+        return saturate(m + self.lead * self.beta * (m - before)) if self.lead else m
 
 
 HYPER_NAMES = tuple(setting.name for setting in fields(Hyper))
@@ -86,7 +86,7 @@ def rule(*state: str) -> Callable[[Callable[..., Outputs]], Rule]:
     return lambda function: Rule(function.__name__, function, state)
 
 
-def _saturate(x: Tensor) -> Tensor:
+def saturate(x: Tensor) -> Tensor:
     largest = torch.finfo(x.dtype).max
     return x.clamp(-largest, largest)
 
@@ -100,7 +100,7 @@ def force(x: Tensor, h: Hyper) -> Tensor:
     sign = x.sign()
     log = (x.abs() + (1 - sign.abs())).log()
     first, *second = [c * (p * log).exp() if p else c for c, p in terms]
-    return _saturate(sign * (first + second[0] if second else first))
+    return saturate(sign * (first + second[0] if second else first))
 
 
 def _average(m: Tensor, g: Tensor, beta: float) -> Tensor:
@@ -113,7 +113,9 @@ def _root_mean_square(root: Tensor, x: Tensor, beta: float) -> Tensor:
 
 
 def _adam_ratio(m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Tensor:
-    return (m / (1 - h.beta**t)) / (root / (1 - h.beta2**t).sqrt() + h.eps)
+    """m̂/(√v̂ + ε), with the corrections applied after the division, where they cannot overflow."""
+    correction = (1 - h.beta2**t).sqrt()
+    return m / (root + h.eps * correction) * (correction / (1 - h.beta**t))
 
 
 def eft(g: Tensor, h: Hyper, t: Tensor) -> Outputs:
@@ -163,7 +165,7 @@ def sgd(g: Tensor, h: Hyper, t: Tensor) -> Outputs:
 
 def sgdm(g: Tensor, v: Tensor, h: Hyper, t: Tensor) -> Outputs:
     """v ← βv + g; u = v"""
-    new = _saturate(h.beta * v + g)
+    new = saturate(h.beta * v + g)
     return h.ahead(new, v), new
 
 
@@ -177,7 +179,7 @@ def adamw(g: Tensor, m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Outputs:
 def adabelief(g: Tensor, m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Outputs:
     """m ← βm + (1−β)g; s ← β₂s + (1−β₂)(g − m)² + ε; u = m̂/(√ŝ + ε)"""
     new = _average(m, g, h.beta)
-    root = _root_mean_square(root, _saturate(g - new), h.beta2)
+    root = _root_mean_square(root, saturate(g - new), h.beta2)
     root = torch.hypot(root, torch.full_like(root, math.sqrt(h.eps)))
     return _adam_ratio(h.ahead(new, m), root, h, t), new, root
 

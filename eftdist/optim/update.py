@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eftdist.optim.rules import Hyper, Outputs, Rule
+from eftdist.optim.rules import Hyper, Outputs, Rule, saturate
 
 
 class Step(NamedTuple):
@@ -44,11 +44,11 @@ def sum_of_squares(x: Tensor) -> Tensor:
 
 
 def descend(h: Hyper, w: Tensor, u: Tensor, step: Step) -> Tensor:
-    """w·(1 − lr·wd) − lr·u. The decay joins u, since float32 would round 1 − lr·wd to within a few percent of 1."""
-    w = widen(w)
+    """w·(1 − lr·wd) − lr·u. The decay joins the step, since float32 would round away much of lr·wd in 1 − lr·wd."""
+    w, change = widen(w), step.lr * u
     if h.weight_decay and not h.coupled_decay:
-        u = u + h.weight_decay * w
-    return w - step.lr * u
+        change = change + (step.lr * h.weight_decay) * w
+    return w - change
 
 
 def store(targets: Sequence[Tensor], values: Sequence[Tensor], step: Step) -> None:
@@ -59,5 +59,5 @@ def store(targets: Sequence[Tensor], values: Sequence[Tensor], step: Step) -> No
 def update(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], step: Step) -> None:
     u, *new_state = direction(rule, h, w, g, state, step)
     if step.gain is not None:
-        u = (u.double() * step.gain).to(u.dtype)  # the gain of a denormal norm is past float32
+        u = saturate((u.double() * step.gain).to(u.dtype))  # the gain of a denormal norm is past float32
     store([w, *state], [descend(h, w, u, step), *new_state], step)

@@ -1,75 +1,31 @@
 """From defaults, the paper's recipe, a config file and flags, in that order, to checked settings."""
 
 import importlib.util
-import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from eftdist.data.cache import is_prepared
-from eftdist.data.sources import is_hub_id
-from eftdist.data.store import Store
-from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.exchange.sharded import choose_exchange, default_lead, momentum_warning
 from eftdist.optim.rules import HYPER_NAMES
 from eftdist.reporter import Reporter
 from eftdist.train.checkpoints import find_weights, saved_steps
-from eftdist.train.config_files import find_config, read_mapping
+from eftdist.train.given import (
+    Values,
+    as_settings,
+    given_values,
+    merge,
+    read_config,
+    refuse_code_from_files,
+    with_prepared,
+)
 from eftdist.train.hardware import Machine
 from eftdist.train.job import check_unchanged, mathematics
 from eftdist.train.paper import default_lr
 from eftdist.train.rules import load_rule, rule_settings
 from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import RULE_FILE, Settings, flag, parse
+from eftdist.train.settings import Settings, flag
 from eftdist.train.shapes import find_model, model_label
-
-Values = dict[str, Any]
-_NAMES = {"data": ("c4", "builtin"), "tokenizer": ("t5", "bytes")}
-
-
-def read_config(name: str) -> Values:
-    path = find_config(name, "recipes")
-    return parse(read_mapping(path), str(path))
-
-
-def merge(lower: Values, upper: Values) -> Values:
-    replaced = {"steps", "tokens"} if upper.keys() & {"steps", "tokens"} else set()
-    return {name: value for name, value in lower.items() if name not in replaced} | upper
-
-
-def refuse_code_from_files(from_file: Values, flags: Values) -> None:
-    """A config may come from anyone, so only the command line can name code to run."""
-    if RULE_FILE.fullmatch(from_file.get("opt", "")) and "opt" not in flags:
-        raise BadInput(f"a config file cannot run code. If you trust that file, pass --opt {from_file['opt']}")
-
-
-def _absolute(values: Values) -> Values:
-    """config.yaml must mean the same from any working directory."""
-    values = dict(values)
-    for name in values.keys() & {"data", "val_data", "tokenizer", "cache_dir", "fork_from", "out"}:
-        text = values[name]
-        if name in _NAMES and text.lower() in _NAMES[name]:
-            values[name] = text.lower()
-        elif name not in _NAMES or Path(text).exists() or not (is_hub_id(text) or text.replace("-", "").isalnum()):
-            values[name] = str(Path(text).expanduser().absolute())
-    if match := RULE_FILE.fullmatch(values.get("opt", "")):
-        values["opt"] = f"{Path(match[1]).expanduser().absolute()}:{match[2]}"
-    return values | ({"model": find_model(values["model"])} if "model" in values else {})
-
-
-def _from_prepared(values: Values) -> Values:
-    """A prepared folder has settled the tokenizer and the row format."""
-    if not is_prepared(values.get("data", "")):
-        return values
-    store = Store.open(Path(values["data"]))
-    for name in ("seq_len", "pack"):
-        if values.get(name, getattr(store, name)) != getattr(store, name):
-            raise BadInput(f"{store.folder} was prepared with {flag(name)} {getattr(store, name)}, not {values[name]}")
-    asked = values.get("tokenizer", store.tokenizer)
-    if asked != store.tokenizer and load_tokenizer(asked).identity() != saved_tokenizer(store.folder).identity():
-        raise BadInput(f"{store.folder} was prepared with the tokenizer {store.tokenizer}, not {asked}")
-    return values | {"seq_len": store.seq_len, "pack": store.pack, "tokenizer": store.tokenizer}
 
 
 def _from_fork(values: Values, reporter: Reporter) -> Values:
@@ -79,18 +35,6 @@ def _from_fork(values: Values, reporter: Reporter) -> Values:
     if not is_prepared(values.get("data", "")):
         inherited["tokenizer"] = str(weights)
     return inherited | values | {"fork_from": str(weights)}
-
-
-def _with_steps(values: Values) -> Settings:
-    settings = Settings(**values)
-    if settings.tokens:
-        settings = replace(settings, steps=math.ceil(settings.tokens / (settings.batch_size * settings.seq_len)))
-    return settings
-
-
-def data_settings(config: str | None, flags: Values) -> Settings:
-    """As much as `prepare` and `eval` need: no rule, and no machine."""
-    return _with_steps(_from_prepared(_absolute(merge(read_config(config) if config else {}, flags))))
 
 
 def _with_rule(settings: Settings, several_ranks: bool, reporter: Reporter) -> Settings:
@@ -141,9 +85,8 @@ def _with_engine(settings: Settings) -> Settings:
 
 def resolve(config: str | None, flags: Values, machine: Machine, several_ranks: bool, reporter: Reporter) -> Settings:
     """`flags` are parsed values. With `resume`, the run's own config.yaml stands in for the defaults."""
-    from_file = read_config(config) if config else {}
-    refuse_code_from_files(from_file, flags)
-    values = _absolute(merge(from_file, flags))
+    refuse_code_from_files(read_config(config) if config else {}, flags)
+    values = given_values(config, flags)
     rule_name = values.get("opt", Settings.opt).rpartition(":")[2]
     values.setdefault("out", str(Path("runs", f"{model_label(values.get('model', Settings.model))}-{rule_name}")))
     folder = RunFolder(Path(values["out"]))
@@ -160,7 +103,7 @@ def resolve(config: str | None, flags: Values, machine: Machine, several_ranks: 
     elif "fork_from" in values:
         values = _from_fork(values, reporter)
 
-    settings = _with_steps(_from_prepared(values))
+    settings = as_settings(with_prepared(values))
     warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
     precision = settings.precision or ("bf16" if machine.bf16 else "fp32")
     settings = _with_engine(_with_rule(replace(settings, warmup=warmup, precision=precision), several_ranks, reporter))

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import LlamaConfig
 
-from eftdist.data.cache import Request, is_prepared, prepare
+from eftdist.data.cache import is_prepared, prepare
 from eftdist.data.rows import Rows
 from eftdist.data.store import Store
 from eftdist.data.tokenizer import T5_SIZE, load_tokenizer, saved_tokenizer
@@ -14,6 +14,7 @@ from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.storage import file_digest
 from eftdist.train.config_files import read_mapping
+from eftdist.train.given import data_request
 from eftdist.train.hardware import Machine
 from eftdist.train.model import check_weights, llama_config
 from eftdist.train.run_folder import RunFolder
@@ -39,12 +40,6 @@ class Job:
     def rows(self, split: str) -> Rows:
         request = data_request(self.settings)
         return Rows(self.store, split, request.train_rows if split == "train" else request.val_rows)
-
-
-def data_request(settings: Settings) -> Request:
-    names = ("data", "val_data", "text_column", "tokenizer", "seq_len", "pack", "cache_dir")
-    rows = {"train_rows": settings.steps * settings.batch_size, "val_rows": settings.eval_rows}
-    return Request(**{name: getattr(settings, name) for name in names} | rows)
 
 
 def mathematics(settings: Settings) -> dict[str, Any]:

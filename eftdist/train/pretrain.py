@@ -12,7 +12,8 @@ from eftdist.data.sources import find_source
 from eftdist.errors import Exit
 from eftdist.reporter import Reporter
 from eftdist.train import hardware
-from eftdist.train.config import merge, read_config, resolve
+from eftdist.train.config import resolve
+from eftdist.train.given import given_values
 from eftdist.train.job import make_job, planned_vocabulary
 from eftdist.train.placement import Placement, check_batch_fits, find_placement
 from eftdist.train.plan import Plan
@@ -29,7 +30,7 @@ _CPU_EFFICIENCY = 0.7  # a whole step's rate, against bare matrix products
 
 def _settle(config: str | None, flags: dict[str, Any], reporter: Reporter) -> tuple[Plan, Placement]:
     machine = hardware.probe()
-    placement = find_placement(merge(read_config(config) if config else {}, flags), machine.gpus)
+    placement = find_placement(given_values(config, flags), machine.gpus)
     settings = resolve(config, flags, machine, placement.ranks > 1, reporter)
     check_batch_fits(settings.batch_size, placement.world or placement.local_ranks + placement.nodes - 1)
     return Plan(settings, machine, planned_vocabulary(settings), placement.ranks, placement.local_ranks), placement

@@ -137,6 +137,7 @@ def _describe(job: Job, team: Team, plan: Plan, micro_batch: int, reporter: Repo
     )
     if job.settings.compile and not s.compile:
         reporter.warn("--compile needs a C++ compiler and Python's headers (and Triton, on a GPU) on every node")
+    # One more is written before the oldest goes.
     kept = s.keep + 1 + sum(mark < s.steps for mark in s.eval_at) - len(list(job.folder.checkpoints.glob("step-*")))
     need = plan.checkpoint_bytes(micro_batch) * max(kept, 1) + plan.parameters * plan.weight_bytes
     if team.local_rank == 0 and (free := shutil.disk_usage(job.folder.path).free) < need:

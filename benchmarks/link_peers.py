@@ -1,0 +1,84 @@
+"""The peers of `slow_link`: DDP with the bf16 hook, DDP with PowerSGD, and DeepSpeed ZeRO-1, each with AdamW.
+
+They train the same model on the same rows, through the same forward pass, so that only exchange and optimizer differ.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+from eftdist.experiments import network
+from eftdist.reporter import Reporter
+from eftdist.train.batches import Batcher, MicroBatch
+from eftdist.train.evaluate import summed_loss
+from eftdist.train.forward import FastLoss
+from eftdist.train.job import Job
+from eftdist.train.model import build_model
+from eftdist.train.schedule import learning_rate
+from eftdist.train.zero import import_deepspeed
+
+
+class Loss(torch.nn.Module):
+    def __init__(self, model: Any, compiled: bool) -> None:
+        super().__init__()
+        self.model, self.loss = model, FastLoss(model, compiled=compiled, recompute=False)
+
+    def forward(self, ids: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        return self.loss(MicroBatch(ids, places))
+
+
+def _stepper(module: Loss, optimizer: torch.optim.Optimizer, peer: str, rows: int) -> Any:
+    if peer == "zero1":
+        config = {"train_batch_size": rows, "bf16": {"enabled": True}, "gradient_clipping": 0.0}
+        config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 2**20}
+        frequencies = module.model.model.rotary_emb.inv_freq
+        engine, *_ = import_deepspeed(torch.device("cpu")).initialize(model=module, optimizer=optimizer, config=config)
+        module.model.model.rotary_emb.inv_freq = frequencies
+        return engine, lambda loss: (engine.backward(loss), engine.step())
+    size = sum(param.nbytes for param in module.parameters()) / 2**20
+    # Small buckets let DDP overlap as much as we do. PowerSGD's chained all-reduces need a single one on gloo.
+    cap = size / 8 if peer == "ddp" else size + 1
+    ddp = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=cap, broadcast_buffers=False)
+    if peer == "ddp":
+        # Under its own name torch refuses this hook without NCCL.
+        ddp.register_comm_hook(None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket))
+    else:
+        rank = int(peer.removeprefix("powersgd"))
+        state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2, batch_tensors_with_same_shape=True)
+        ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return ddp, lambda loss: (loss.backward(), optimizer.step(), optimizer.zero_grad())
+
+
+def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Path) -> None:
+    """One of two ranks. Rank 0 writes lines like those of metrics.jsonl."""
+    network.enter(namespace)
+    os.environ.update(GLOO_SOCKET_IFNAME="wire", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE="2")
+    torch.set_num_threads(max(1, job.machine.cores // 2))
+    dist.init_process_group("gloo", f"tcp://{address}:29500", rank=rank, world_size=2)
+    s, records, seconds = job.settings, [], 0.0
+    module = Loss(build_model(job.llama, torch.float32, torch.device("cpu"), s.seed), s.compile)
+    optimizer = torch.optim.AdamW(module.parameters(), s.lr, weight_decay=s.weight_decay, fused=True)
+    forward, update = _stepper(module, optimizer, peer, s.batch_size)
+    batcher, clock = Batcher(rank, 2, s.batch_size // 2, pin=False), time.perf_counter()
+    for step, batch in batcher.steps(job.rows("train"), range(1, s.steps + 1), s.batch_size, s.seed):
+        optimizer.param_groups[0]["lr"] = learning_rate(s, step)
+        update(forward(*batch.micro_batches[0]) * 2 / batch.targets)
+        validates = step == s.steps or (s.eval_every and step % s.eval_every == 0)
+        if step == 1 or validates or step % s.log_every == 0:
+            seconds += time.perf_counter() - clock
+            records.append({"step": step, "seconds": seconds})
+            if validates:
+                loss, targets = summed_loss(module.loss, batcher, job.rows("validation"), Reporter())
+                dist.all_reduce(total := torch.tensor(loss))
+                records[-1]["val_loss"] = total.item() / targets
+            clock = time.perf_counter()
+    if rank == 0:
+        out.write_text(json.dumps(records))
+    dist.barrier()
+    os._exit(0)

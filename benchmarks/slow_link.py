@@ -1,0 +1,122 @@
+"""`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
+
+The target is the final validation loss of bf16 DDP after --steps. Every contender gets the best of three learning
+rates, and the shortest cosine schedule (of 1, 1.25, 1.5 and 2 times --steps) that reaches the target. Those are found
+on an unshaped link; then each is timed on the slow link, and on one ten times as fast. Times leave out validation, and
+the first step, which compiles.
+"""
+
+import json
+import statistics
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks import link_peers
+from benchmarks.common import arguments, show, small_run
+from eftdist import processes
+from eftdist.experiments.figures import figure, line_style
+from eftdist.experiments.network import Network
+from eftdist.experiments.nodes import run_on_nodes
+from eftdist.reporter import Reporter
+from eftdist.train.config import resolve
+from eftdist.train.hardware import probe
+from eftdist.train.job import make_job
+from eftdist.train.run_folder import RunFolder
+from eftdist.train.settings import parse
+from eftdist.units import show_bit_rate, show_bytes
+
+RATES = {"adamw": (4e-3, 8e-3, 16e-3), "eftom": (4e-3, 8e-3, 16e-3)}
+STRETCHES = (1, 1.25, 1.5, 2)
+POWERSGD_RANKS = (4, 8, 16)
+UNSHAPED = 1e11
+TOLERANCE = 1.002  # of the target: compiled and eager runs differ by about this much
+
+
+def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings: Any) -> dict[str, Any]:
+    """`name` is a peer's, or EXCHANGE-RULE for ours."""
+    result = out / (",".join([name, f"{rate:.0f}bit", *(f"{k}={v}" for k, v in sorted(settings.items()))]) + ".json")
+    exchange, _, opt = name.partition("-")
+    folder = result.with_suffix("")
+    values = parse(base | settings | {"out": str(folder), "opt": opt or "adamw", "resume": True})
+    if not result.exists() and opt:
+        sent = run_on_nodes(values | {"exchange": exchange}, 2, rate, probe())
+        result.write_text(json.dumps({"sent": sent, "records": RunFolder(folder).metrics()}))
+    elif not result.exists():
+        job = make_job(resolve(None, values, probe(), False, Reporter()), probe(), Reporter())
+        with Network(2, rate) as link:
+            places = [(rank, link.namespace(rank), link.address(0)) for rank in range(2)]
+            ranks = [processes.start(link_peers.train, job, name, *place, folder, cuda=False) for place in places]
+            for rank in ranks:
+                rank.join()
+            result.write_text(json.dumps({"sent": link.bytes_sent(0), "records": json.loads(folder.read_text())}))
+    run = json.loads(result.read_text())
+    records = run["records"]
+    paces = [(b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in pairwise(records)]
+    curve = [(r["seconds"] - records[0]["seconds"], r["val_loss"]) for r in records if "val_loss" in r]
+    waits = [record["wait_seconds"] for record in records[1:] if "wait_seconds" in record]
+    found = {"step": statistics.median(paces), "bytes": run["sent"] / records[-1]["step"], "curve": curve}
+    print(result.stem, f"{found['step'] * 1e3:.1f} ms, loss {curve[-1][1]:.4f}", flush=True)
+    return found | {"loss": curve[-1][1], "wait": statistics.median(waits) if waits else None}
+
+
+def tune(run: Any, name: str, steps: int, target: float | None, rates: tuple[float, ...]) -> dict[str, Any]:
+    trial = partial(run, name, UNSHAPED, compile=False)
+    lr = min(rates, key=lambda lr: trial(lr=lr, steps=steps)["loss"])
+    lengths = [round(steps * stretch) for stretch in STRETCHES]
+    enough = (length for length in lengths if not target or trial(lr=lr, steps=length)["loss"] <= target)
+    return {"lr": lr, "steps": next(enough, lengths[-1])}
+
+
+def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> None:
+    with figure(path, 1, 2, (11, 4.2)) as (page, axes):
+        for axis, (rate, runs) in zip(axes, results.items(), strict=True):
+            for index, (name, run) in enumerate(runs.items()):
+                axis.plot(*zip(*run["curve"], strict=True), label=name, marker=".", **line_style(index))
+            axis.axhline(target, color="gray", linewidth=0.8)
+            axis.set(title=f"Two nodes at {show_bit_rate(rate)}", xlabel="seconds", ylabel="validation loss", xlim=0)
+        page.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+
+
+def main() -> None:
+    args = arguments(__doc__, steps=400).parse_args()
+    run = partial(measure, args.out, small_run(args) | {"log_every": 10, "eval_rows": 256})
+    ddp = tune(run, "ddp", args.steps, None, RATES["adamw"])
+    target = run("ddp", UNSHAPED, compile=False, **ddp)["loss"] * TOLERANCE
+    chosen = {"ddp": ddp, "zero1": ddp}  # one mathematics
+    for opt, rates in RATES.items():
+        chosen[f"onebit-{opt}"] = tune(run, f"onebit-{opt}", args.steps, target, rates)
+    powers = {"powersgd8": tune(run, "powersgd8", args.steps, target, RATES["adamw"])}
+    for name in (f"powersgd{rank}" for rank in POWERSGD_RANKS):  # at the learning rate of the middle rank
+        powers[name] = tune(run, name, args.steps, target, (powers["powersgd8"]["lr"],))
+
+    brief = partial(run, compile=True, lr=ddp["lr"], steps=60)
+    free = {name: brief(name, UNSHAPED) for name in ("ddp", "dense-eftom", "onebit-eftom")}
+    # DDP hides about half its compute behind the transfer, so this rate leaves it waiting for 90% of its step.
+    slow = round(8 * free["ddp"]["bytes"] / (9.5 * free["ddp"]["step"]), -6)
+    results, rows = {}, []
+    for rate in (slow, 10 * slow):
+
+        def time_to_target(name: str, rate: float = rate) -> float:
+            missed = run(name, UNSHAPED, compile=False, **powers[name])["loss"] > target
+            return missed * 1e6 + powers[name]["steps"] * run(name, rate, compile=False, lr=ddp["lr"], steps=40)["step"]
+
+        best = min(powers, key=time_to_target)
+        results[rate] = {}
+        for name, settings in (chosen | {best: powers[best]}).items():
+            result = results[rate][name] = run(name, rate, compile=True, eval_every=50, **settings)
+            reached = next((f"{time:.1f} s" for time, loss in result["curve"] if loss <= target), None)
+            ended = f"not reached: {result['loss']:.3f} at {result['curve'][-1][0]:.1f} s"
+            figures = [show_bytes(result["bytes"]), f"{result['step'] * 1e3:.1f} ms", reached or ended]
+            rows.append([show_bit_rate(rate), name, settings["lr"], settings["steps"], *figures])
+    show(args.out / "slow_link.json", ["link", "", "lr", "steps", "bytes a step", "step", f"to {target:.3f}"], rows)
+    draw(results, target, args.out / "slow_link.png")
+    ours = results[slow]["onebit-eftom"]
+    print(f"bf16 DDP waits {1 - free['ddp']['step'] / results[slow]['ddp']['step']:.0%} of its step on the slow link")
+    print(f"onebit's bytes over the time that it waits: {8 * ours['bytes'] / ours['wait'] / slow:.0%} of the link")
+    print(f"unshaped, onebit's step is {free['onebit-eftom']['step'] / free['dense-eftom']['step']:.2f} of dense's")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""One device's step, ours against transformers' Llama with fused AdamW, eager and compiled; then the update alone.
+
+Each contender runs in a process of its own, on the same model, rows and precision. Tokens are real ones, not padding.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.common import show
+from eftdist import processes
+from eftdist.exchange import ShardedOptimizer
+from eftdist.optim import EFToM
+from eftdist.reporter import Reporter
+from eftdist.train.batches import Batcher
+from eftdist.train.config import resolve
+from eftdist.train.engine import ShardedEngine
+from eftdist.train.hardware import peak_memory, probe
+from eftdist.train.job import Job, make_job
+from eftdist.train.model import build_model, llama_config
+from eftdist.train.plan import Plan
+from eftdist.train.settings import parse
+from eftdist.train.shapes import shape_of
+from eftdist.units import show_bytes
+
+
+def timed(work: Callable[[], Any], device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def ours(job: Job, device: torch.device, compiled: bool, exchange: str) -> tuple[Any, int]:
+    s = replace(job.settings, compile=compiled, exchange=exchange)
+    plan = Plan(s, job.machine, job.llama.vocab_size, 1, 1)
+    model = build_model(job.llama, torch.float32 if s.precision == "fp32" else torch.bfloat16, device, 0)
+    engine = ShardedEngine(model, plan, plan.micro_batch(), 1)
+    return lambda batch: engine.step(batch, 1e-4), plan.micro_batch()
+
+
+def peer(job: Job, device: torch.device, mode: str | None, rows: int) -> tuple[Any, int]:
+    model = build_model(job.llama, torch.float32, device, 0)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    forward = torch.compile(model, mode=mode) if mode else model
+
+    def step(batch: Any) -> None:
+        for ids, places in (micro_batch.to(device) for micro_batch in batch.micro_batches):
+            labels = torch.full_like(ids, -100).view(-1).index_copy(0, places + 1, ids.view(-1)[places + 1])
+            with torch.autocast(device.type, torch.bfloat16, enabled=job.settings.precision != "fp32"):
+                loss = forward(input_ids=ids, labels=labels.view_as(ids), use_cache=False).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, rows
+
+
+def contend(job: Job, make: Any, options: tuple[Any, ...], warmup: int, out: Path) -> None:
+    torch.set_num_threads(job.machine.cores)
+    s, device = job.settings, torch.device("cuda" if job.machine.gpus else "cpu")
+    step, rows = make(job, device, *options)
+    batches = Batcher(0, 1, rows, device.type == "cuda").steps(
+        job.rows("train"), range(1, s.steps + 1), s.batch_size, 0
+    )
+    speeds = [batch.tokens / timed(lambda batch=batch: step(batch), device) for _, batch in batches]
+    out.write_text(json.dumps({"speeds": speeds[warmup:], "memory": peak_memory(device)}))
+
+
+def updates(model_name: str, device: torch.device, out: Path) -> None:
+    params = list(
+        build_model(llama_config(shape_of(model_name), 32_128, 256, 1), torch.float32, device, 0).parameters()
+    )
+    contenders = {
+        "fused AdamW": lambda: torch.optim.AdamW(params, 1e-6, fused=True),
+        "EFToM.step()": lambda: EFToM(params, 1e-6),
+        "ShardedOptimizer, dense": lambda: ShardedOptimizer(params, lr=1e-6, exchange="dense"),
+        "ShardedOptimizer, onebit": lambda: ShardedOptimizer(params, lr=1e-6, exchange="onebit"),
+    }
+    medians = {}
+    for name, make in contenders.items():
+        optimizer = make()
+        for param in params:
+            param.grad = (torch.empty_like(param) if param.grad is None else param.grad).normal_(0, 1e-3)
+        medians[name] = statistics.median([timed(optimizer.step, device) for _ in range(12)][3:])
+    rows = [[name, f"{x * 1e3:.1f} ms", f"{x / medians['fused AdamW']:.2f}"] for name, x in medians.items()]
+    show(out / "update.json", [f"update of {model_name}", "median", "against fused AdamW"], rows)
+
+
+def main() -> None:
+    machine = probe()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="a corpus or a prepared folder")
+    parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()))
+    parser.add_argument("--model", default="llama-350m" if machine.gpus else "llama-20m")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--pack", action="store_true")
+    parser.add_argument("--steps", type=int, default=40 if machine.gpus else 6)
+    args, warmup = parser.parse_args(), 10 if machine.gpus else 1
+    flags = {name: getattr(args, name) for name in ("data", "model", "batch_size", "pack", "steps")} | {"eval_rows": 1}
+    job = make_job(resolve(None, parse(flags), machine, False, Reporter()), machine, Reporter())
+    rows = args.batch_size
+    contenders = {"transformers, eager": (peer, (None, rows)), "transformers, compiled": (peer, ("default", rows))}
+    if machine.gpus:
+        modes = ("reduce-overhead", "max-autotune")
+        contenders |= {f"transformers, compiled ({mode})": (peer, (mode, rows)) for mode in modes}
+        contenders["eftdist, compiled, onebit"] = (ours, (True, "onebit"))
+    else:  # shorter passes stay in a CPU's caches
+        contenders["transformers, eager, 1 row a pass"] = (peer, (None, 1))
+    contenders |= {"eftdist, eager": (ours, (False, "dense")), "eftdist, compiled": (ours, (True, "dense"))}
+    args.out.mkdir(parents=True, exist_ok=True)
+    table, first, scratch = [], None, args.out / "contender.json"
+    flops = Plan(job.settings, machine, job.llama.vocab_size, 1, 1).flops_per_token
+    for name, contender in contenders.items():
+        process = processes.start(contend, job, *contender, warmup, scratch, cuda=machine.gpus > 0)
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"{name} failed")
+        speeds, memory = json.loads(scratch.read_text()).values()
+        median = statistics.median(speeds)
+        first, mfu = first or median, f"{median * flops / machine.peak_flops:.0%}" if machine.peak_flops else "–"
+        spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
+        table.append([name, f"{median:,.0f}", spread, f"{median / first:.2f}", mfu, show_bytes(memory)])
+    print(f"{args.model}, {rows} × 256 tokens, {job.settings.precision}, {machine.name}, torch {torch.__version__}")
+    show(args.out / "step.json", ["", "tokens/s", "spread", "against eager", "MFU", "peak memory"], table)
+    torch.set_num_threads(machine.cores)
+    updates(args.model if machine.gpus else "llama-60m", torch.device("cuda" if machine.gpus else "cpu"), args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,4 @@
+# Table 11 of the paper. Each rule takes its learning rate from table 7.
+model: llama-350m
+grid:
+  opt: [signsgd, eft, fxts, eftom, signum, lion, adamw, adabelief]

@@ -1,0 +1,91 @@
+"""A real slow link on one Linux machine: a network namespace for each node, on a switch, with shaped ports."""
+
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Self
+
+from eftdist.errors import BadInput, gist
+
+_CLONE_NEWNET = 0x40000000
+_NEEDS = (
+    "a shaped link needs Linux network namespaces: run as root (in a container, with CAP_NET_ADMIN and "
+    "CAP_SYS_ADMIN), with `ip` and `tc` from iproute2 and the kernel's veth, bridge and tbf"
+)
+
+
+def _run(line: str) -> str:
+    try:
+        return subprocess.run(line.split(), check=True, capture_output=True, text=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BadInput(f"{_NEEDS}. `{line}` said: {getattr(error, 'stderr', '').strip() or gist(error)}") from error
+
+
+def allowed() -> bool:
+    tools = all(shutil.which(tool) for tool in ("ip", "tc", "unshare"))
+    return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+
+
+def enter(namespace: str) -> None:
+    """Moves the calling thread, and so whatever it starts, into a namespace."""
+    with Path("/run/netns", namespace).open() as file:
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
+            raise BadInput(f"{_NEEDS}: {os.strerror(ctypes.get_errno())}")
+
+
+class Network:
+    """`rate` is each port's, in bits a second each way; None leaves them unshaped. The host's own network is not
+    touched: the switch has a namespace too."""
+
+    def __init__(self, nodes: int, rate: float | None) -> None:
+        self._nodes, self._rate, self._name = nodes, rate, f"eftdist-{secrets.token_hex(4)}"
+        self._made: list[str] = []
+
+    def namespace(self, node: int | str) -> str:
+        return f"{self._name}-{node}"
+
+    def address(self, node: int) -> str:
+        return f"10.77.{node // 250}.{node % 250 + 1}"
+
+    def bytes_sent(self, node: int) -> int:
+        """By the kernel's counter, headers and all."""
+        [link] = json.loads(_run(f"ip -n {self.namespace(node)} -json -statistics link show wire"))
+        return link["stats64"]["tx"]["bytes"]
+
+    def _add(self, namespace: str) -> str:
+        _run(f"ip netns add {namespace}")
+        self._made.append(namespace)
+        return namespace
+
+    def _build(self) -> None:
+        switch = self._add(self.namespace("switch"))
+        _run(f"ip -n {switch} link add switch up type bridge")
+        for node in range(self._nodes):
+            host, port = self._add(self.namespace(node)), f"port{node}"
+            _run(f"ip -n {host} link add wire type veth peer name {port} netns {switch}")
+            _run(f"ip -n {host} address add {self.address(node)}/16 dev wire")
+            _run(f"ip -n {switch} link set {port} master switch up")
+            for device in ("wire", "lo"):
+                _run(f"ip -n {host} link set {device} up")
+            # With two nodes nothing can converge on a port, so the senders' limit is the link's.
+            for namespace, device in [(host, "wire"), (switch, port)][: min(self._nodes - 1, 2)] if self._rate else ():
+                assert self._rate
+                # What a bucket saves up passes at once, so keep it to a millisecond's worth, or two packets.
+                shape = f"rate {self._rate:.0f}bit burst {max(3200, self._rate / 8000):.0f} latency 200ms"
+                _run(f"tc -n {namespace} qdisc add dev {device} root tbf {shape}")
+
+    def __enter__(self) -> Self:
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._made:
+            _run(f"ip netns delete {self._made.pop()}")

@@ -1,0 +1,38 @@
+"""A step's time at sizes and on links that were not measured, from a measured rate of compute and of the link."""
+
+from dataclasses import dataclass
+
+# Of a rank's computing, the part during which gradients can already travel: backward, less its first bucket.
+_OVERLAP = 0.5
+_LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
+TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
+
+
+def waiting(transfer: float, compute: float) -> float:
+    """Seconds that a step waits, if its bytes take `transfer` seconds. The half that comes down overlaps nothing."""
+    return transfer / 2 + max(transfer / 2 * _LAST_BUCKET, transfer / 2 - _OVERLAP * compute)
+
+
+def transfer_behind(waited: float, compute: float) -> float:
+    """The inverse of `waiting`."""
+    return min(waited * 2 / (1 + _LAST_BUCKET), waited + _OVERLAP * compute)
+
+
+def link_bytes(parameters: int, bytes_both_ways: float, nodes: int) -> float:
+    """What leaves a node in a step. It doesn't grow with the node's ranks, which pool their gradients first."""
+    return parameters * bytes_both_ways * (nodes - 1) / nodes
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """From one measured run."""
+
+    seconds_per_flop: float  # on a rank, with the update and the codec counted in
+    bytes_both_ways: float  # a parameter
+    link_efficiency: float  # payload over the nominal rate
+
+    def step(self, parameters: int, flops_a_rank: float, nodes: int, bit_rate: float) -> tuple[float, float]:
+        """Seconds computing, and waiting. Latency, stragglers and traffic within a node are left out."""
+        compute = self.seconds_per_flop * flops_a_rank
+        transfer = 8 * link_bytes(parameters, self.bytes_both_ways, nodes) / (bit_rate * self.link_efficiency)
+        return compute, waiting(transfer, compute)

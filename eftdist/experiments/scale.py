@@ -1,0 +1,171 @@
+"""`eftdist scale`: short runs over ranks, nodes and exchanges, and what they predict for larger ones."""
+
+import os
+import shlex
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from eftdist.errors import BadInput
+from eftdist.experiments import network, projection
+from eftdist.experiments.nodes import run_on_nodes
+from eftdist.experiments.runner import shell_command
+from eftdist.experiments.scale_views import draw, tables
+from eftdist.reporter import Reporter
+from eftdist.storage import write_json
+from eftdist.train import hardware
+from eftdist.train.config import resolve
+from eftdist.train.config_files import read_mapping
+from eftdist.train.placement import check_batch_fits
+from eftdist.train.run_folder import RunFolder
+from eftdist.train.settings import Settings, parse
+from eftdist.train.shapes import flops_per_token, model_label, parameters, shape_of
+
+FORMAT_VERSION = 1
+# Only speed matters here, so the runs are short and need no download. Settings that are given win.
+DEFAULTS = {"data": "builtin", "pack": True, "steps": 20, "log_every": 2, "eval_rows": 1}
+_PROJECTED = (("llama-350m", 2, 4), ("llama-1b", 8, 8), ("llama-7b", 128, 8))  # nodes, and ranks a node
+_T5_VOCABULARY = 32_128
+
+
+@dataclass(frozen=True)
+class Case:
+    scaling: str  # strong: the global batch stays; weak: each rank gets the whole of it
+    exchange: str
+    nodes: int
+    nproc: int
+    batch_size: int
+    link: float | None  # bits a second
+
+    @property
+    def name(self) -> str:
+        link = f"-{self.link:.0f}bit" if self.link else ""
+        return f"{self.exchange}-{self.nodes}x{self.nproc}-batch{self.batch_size}{link}"
+
+
+def cases(
+    given: dict[str, Any],
+    scalings: list[str],
+    exchanges: list[str],
+    nodes: list[int],
+    nprocs: list[int],
+    link: float | None,
+) -> list[Case]:
+    batch, found = parse(given).get("batch_size", Settings.batch_size), []
+    for scaling, exchange, count, nproc in product(scalings, exchanges, sorted(nodes), sorted(nprocs)):
+        rows = batch * (count * nproc if scaling == "weak" else 1)
+        check_batch_fits(rows, count * nproc)
+        found.append(Case(scaling, exchange, count, nproc, rows, link if count > 1 else None))
+    return found
+
+
+def _given(given: dict[str, Any], case: Case) -> dict[str, Any]:
+    own = {"exchange": case.exchange, "nproc": case.nproc, "batch_size": case.batch_size}
+    return {name: value for name, value in (DEFAULTS | given | own).items() if name != "tokens"}
+
+
+def _values(given: dict[str, Any], case: Case, out: Path) -> dict[str, Any]:
+    return parse(_given(given, case)) | {"out": str(out / case.name), "resume": True}
+
+
+def _measured(case: Case, out: Path) -> dict[str, Any]:
+    summary = RunFolder(out / case.name).summary()
+    step, waiting = summary["step_seconds"], summary["wait_seconds"] or 0.0
+    timing = {"step_seconds": step, "compute_seconds": step - waiting, "wait_seconds": waiting}
+    copied = {name: summary[name] for name in ("tokens_per_s", "wire_bytes", "peak_memory_bytes", "parameters")}
+    identity, vocabulary = summary["identity"], read_mapping(out / case.name / "model/config.json")["vocab_size"]
+    model = {"model": identity["model"], "seq_len": identity["seq_len"], "vocabulary": vocabulary}
+    return asdict(case) | {"ranks": case.nodes * case.nproc} | timing | copied | model
+
+
+def _with_efficiency(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Tokens a second and rank, against the smallest dense run, or else the smallest run."""
+    base = min(rows, key=lambda row: (row["ranks"], row["exchange"] != "dense"))
+    return [
+        row | {"efficiency": row["tokens_per_s"] / row["ranks"] * base["ranks"] / base["tokens_per_s"]} for row in rows
+    ]
+
+
+def _flops(row: dict[str, Any], model: Any, vocabulary: int) -> float:
+    """Of a rank's step, with as many rows as it had when it was measured."""
+    tokens = row["batch_size"] / row["ranks"] * row["seq_len"]
+    return tokens * flops_per_token(shape_of(model), vocabulary, row["seq_len"])
+
+
+def _both_ways(row: dict[str, Any]) -> float:
+    return row["wire_bytes"] / row["parameters"] * row["ranks"] / (row["ranks"] - 1)
+
+
+def _link_rate(rows: list[dict[str, Any]]) -> tuple[float | None, float]:
+    """The payload's bits a second between nodes, from the run that waited longest; and its share of the nominal."""
+    spread = [row for row in rows if row["nodes"] > 1 and row["nproc"] == 1 and row["wait_seconds"]]
+    if not spread:
+        return None, projection.TCP_PAYLOAD
+    row = max(spread, key=lambda row: row["wait_seconds"] / row["step_seconds"])
+    rate = 8 * row["wire_bytes"] / projection.transfer_behind(row["wait_seconds"], row["compute_seconds"])
+    bound = row["link"] and row["wait_seconds"] > row["compute_seconds"]
+    return rate, min(1.0, rate / row["link"]) if bound else projection.TCP_PAYLOAD
+
+
+def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: float) -> list[dict[str, Any]]:
+    found = []
+    for exchange in dict.fromkeys(row["exchange"] for row in rows):
+        # With one rank a node, or one node, all ranks are peers and `wire_bytes` tells the bytes a parameter.
+        flat = [r for r in rows if r["exchange"] == exchange and r["ranks"] > 1 and 1 in (r["nodes"], r["nproc"])]
+        if not flat:
+            continue
+        row = max(flat, key=lambda row: (row["nodes"], row["ranks"]))
+        rate = row["compute_seconds"] / _flops(row, row["model"], row["vocabulary"])
+        known = projection.Calibration(rate, _both_ways(row), efficiency)
+        sizes = [(row["model"], row["ranks"], 1, row["vocabulary"]), *((*size, _T5_VOCABULARY) for size in _PROJECTED)]
+        for (model, nodes, nproc, vocabulary), link in product(sizes, links):
+            count = parameters(shape_of(model), vocabulary)
+            pooled = replace(known, bytes_both_ways=known.bytes_both_ways * (nproc if exchange == "vote" else 1))
+            compute, waiting = pooled.step(count, _flops(row, model, vocabulary), nodes, link)
+            where = {"model": model_label(model), "exchange": exchange, "nodes": nodes, "ranks": nodes * nproc}
+            timing = {"step_seconds": compute + waiting, "compute_seconds": compute, "wait_seconds": waiting}
+            found.append(where | {"link": link} | timing)
+    return sorted(found, key=lambda row: (row["ranks"], row["model"], row["link"]))
+
+
+def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float], out: Path, reporter: Reporter) -> None:
+    machine = hardware.probe()
+    for case in wanted:
+        resolve(None, _values(given, case, out), machine, case.nodes * case.nproc > 1, Reporter())
+    waiting = list({case.name: case for case in wanted if not RunFolder(out / case.name).finished()}.values())
+    most = max((case.nodes * case.nproc for case in waiting), default=0)
+    if most > machine.gpus > 0:
+        raise BadInput(f"{most} ranks need {most} GPUs, and this machine has {machine.gpus}. --slurm uses a cluster.")
+    if most > machine.cores and not machine.gpus:
+        reporter.warn(f"{most} ranks will take turns on {machine.cores} cores, which shows as waiting")
+    if any(case.link for case in waiting):
+        with network.Network(2, max(case.link or 0 for case in waiting)):
+            pass  # fails now, with what it needs, if namespaces are not allowed
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.cores // max(most, 1))))  # a rank is the same in all
+    for number, case in enumerate(waiting, 1):
+        reporter.note(f"[{number}/{len(waiting)}] {case.name}")
+        run_on_nodes(_values(given, case, out), case.nodes, case.link, machine)
+
+    rows = _with_efficiency([_measured(case, out) for case in wanted])
+    rate, efficiency = _link_rate(rows)
+    results = {"measured": rows, "measured_link_rate": rate, "projected": _projections(rows, project_links, efficiency)}
+    write_json(out / "scale.json", {"format_version": FORMAT_VERSION} | results)
+    draw(rows, out / "scale.png")
+    for table in tables(results):
+        reporter.table(*table)
+    reporter.note(f"Wrote scale.json and scale.png to {out}.")
+
+
+def write_slurm_job(given: dict[str, Any], wanted: list[Case], out: Path, reporter: Reporter) -> None:
+    """One allocation, large enough for the largest case, runs them in turn."""
+    lines = ["#!/bin/bash", "#SBATCH --job-name=eftdist-scale", f"#SBATCH --ntasks={max(c.nodes for c in wanted)}"]
+    lines += ["#SBATCH --spread-job", "set -e", f"cd {shlex.quote(str(Path.cwd()))}"]
+    for case in {case.name: case for case in wanted}.values():
+        command = shell_command(_given(given, case), out / case.name)
+        lines.append(f"srun --ntasks={case.nodes} --nodes=1-{case.nodes} --distribution=cyclic {command}")
+    script = out / "scale.sbatch"
+    script.write_text("\n".join([*lines, ""]), encoding="utf-8")
+    gpus = f"--ntasks-per-node=1 --gpus-per-node={max(case.nproc for case in wanted)}"
+    reporter.note(f"Submit with: sbatch {gpus} {shlex.quote(str(script))}")
+    reporter.note("Afterwards, this command without --slurm makes the table and the plot.")

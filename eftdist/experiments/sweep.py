@@ -1,0 +1,116 @@
+"""`eftdist sweep`: runs a grid over this machine's GPUs or cores, or writes it as a Slurm array."""
+
+import shlex
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from eftdist import processes
+from eftdist.errors import BadInput, Exit
+from eftdist.experiments.grid import Point, edges
+from eftdist.experiments.report import report
+from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
+from eftdist.reporter import Reporter
+from eftdist.train import hardware
+from eftdist.train.config import resolve
+from eftdist.train.run_folder import RunFolder
+from eftdist.train.settings import parse
+from eftdist.units import counted
+
+
+def _values(point: Point, out: Path) -> dict[str, Any]:
+    """One rank a run unless asked: runs side by side use cards better than ranks do."""
+    return {"nproc": 1} | parse(point.given) | {"out": str(out / point.name), "resume": True, "nodes": 1}
+
+
+def _check(points: list[Point], out: Path, machine: hardware.Machine) -> None:
+    for point in points:
+        values = _values(point, out)
+        try:
+            resolve(None, values, machine, values["nproc"] > 1, Reporter())
+        except BadInput as error:
+            raise BadInput(f"{point.name}: {error}") from error
+
+
+def _settled(folder: RunFolder) -> bool:
+    return folder.finished() or folder.summary().get("status") == "diverged"
+
+
+def _slots(machine: hardware.Machine, ranks: int, jobs: int | None) -> list[dict[str, str]]:
+    """The environment of each run that goes at once."""
+    jobs = jobs or max(1, (machine.gpus or machine.cores) // ranks)
+    cards, slots = visible_cards(machine.gpus), []
+    for slot in range(jobs):
+        own = {cards[(slot * ranks + rank) % len(cards)] for rank in range(ranks)} if cards else set()
+        threads = {"OMP_NUM_THREADS": str(max(1, machine.cores // (jobs * ranks)))}
+        slots.append(threads | ({"CUDA_VISIBLE_DEVICES": ",".join(sorted(own))} if own else {}))
+    return slots
+
+
+def _run_all(waiting: list[Point], out: Path, slots: list[dict[str, str]], cuda: bool, reporter: Reporter) -> set[int]:
+    """Gives the exit codes that came up."""
+    running: dict[Any, tuple[BaseProcess, Point, dict[str, str]]] = {}
+    codes: set[int] = set()
+    total, ended = len(waiting), 0
+
+    def pause(number: int) -> None:
+        codes.add(Exit.PAUSED)
+        waiting.clear()
+        for process, _, _ in running.values():
+            process.terminate()
+
+    with processes.on_pause_signals(pause):
+        while waiting or running:
+            while waiting and slots:
+                point, slot = waiting.pop(0), slots.pop()
+                process = start_run(_values(point, out), out / f"{point.name}.log", cuda=cuda, environment=slot)
+                running[process.sentinel] = (process, point, slot)
+            for sentinel in wait(list(running)):
+                process, point, slot = running.pop(sentinel)
+                process.join()
+                slots.append(slot)
+                code, ended = process.exitcode or 0, ended + 1
+                codes.add(Exit.PAUSED if -code in processes.PAUSE_SIGNALS else code)
+                folder = RunFolder(out / point.name)
+                if folder.finished():
+                    reporter.note(f"[{ended}/{total}] {point.name}: validation loss {folder.summary()['val_loss']:.4f}")
+                else:
+                    reporter.warn(f"[{ended}/{total}] {point.name}: {last_words(out / f'{point.name}.log')}")
+    return codes
+
+
+def sweep(points: list[Point], out: Path, jobs: int | None, reporter: Reporter) -> Exit:
+    machine = hardware.probe()
+    _check(points, out, machine)
+    folders = {point.name: RunFolder(out / point.name) for point in points}
+    waiting = [point for point in points if not _settled(folders[point.name])]
+    slots = _slots(machine, max(_values(point, out)["nproc"] for point in points), jobs)
+    reporter.note(
+        f"{counted(len(points), 'run')}, {len(waiting)} to do, {len(slots)} at a time. Their logs are in {out}."
+    )
+    out.mkdir(parents=True, exist_ok=True)
+    codes = _run_all(waiting, out, slots, machine.gpus > 0, reporter)
+
+    if started := [folder.path for folder in folders.values() if folder.summary()]:
+        report(started, out, reporter)
+    results = [(point, folders[point.name]) for point in points if _settled(folders[point.name])]
+    for warning in edges([(p, f.summary()["val_loss"] if f.finished() else float("inf")) for p, f in results]):
+        reporter.warn(warning)
+    # A diverged run is a result, not a failure of the sweep.
+    codes -= {Exit.DONE, Exit.DIVERGED}
+    if codes:
+        reporter.note("Not every run has ended. The same command goes on from here.")
+    return next((code for code in (Exit.PAUSED, Exit.BAD_INPUT) if code in codes), Exit.FAILED if codes else Exit.DONE)
+
+
+def write_slurm_array(points: list[Point], out: Path, reporter: Reporter) -> None:
+    # The login node's hardware says nothing of the compute nodes'.
+    _check(points, out, hardware.Machine(0, "unknown", 0, False, 1, None))
+    cases = [f"  {index}) exec {shell_command(point.given, out / point.name)} ;;" for index, point in enumerate(points)]
+    script = out / "sweep.sbatch"
+    lines = ["#!/bin/bash", "#SBATCH --job-name=eftdist-sweep", f"#SBATCH --array=0-{len(points) - 1}"]
+    lines += ["#SBATCH --signal=B:USR1@120", f"cd {shlex.quote(str(Path.cwd()))} || exit"]
+    script.write_text("\n".join([*lines, 'case "$SLURM_ARRAY_TASK_ID" in', *cases, "esac\n"]), encoding="utf-8")
+    reporter.note(f"Submit {counted(len(points), 'run')} with: sbatch --gpus=1 {shlex.quote(str(script))}")
+    reporter.note("Submitting again resumes them. Afterwards, this command without --slurm makes the report.")

@@ -1,0 +1,98 @@
+"""Using a trained model: its loss on any corpus, and text from it."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from eftdist.data.cache import prepare
+from eftdist.data.rows import Rows
+from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
+from eftdist.errors import BadInput
+from eftdist.reporter import Reporter
+from eftdist.train import hardware
+from eftdist.train.batches import Batcher
+from eftdist.train.checkpoints import find_weights
+from eftdist.train.config_files import read_mapping
+from eftdist.train.evaluate import summed_loss
+from eftdist.train.forward import FastLoss
+from eftdist.train.given import data_request, data_settings
+from eftdist.train.model import build_model, check_weights, llama_config, load_weights
+from eftdist.train.run_folder import RunFolder
+from eftdist.train.shapes import find_model, shape_of
+
+_PASS_TOKENS = 4096
+
+
+def _load(folder: Path) -> tuple[Any, Tokenizer]:
+    """Built by our own code, not by `from_pretrained`, so that nothing in the folder chooses what runs."""
+    saved, machine = read_mapping(folder / "config.json"), hardware.probe()
+    tokenizer = load_tokenizer(str(folder))
+    config = llama_config(shape_of(find_model(str(folder))), saved.get("vocab_size", 0), 0, tokenizer.end)
+    check_weights(config, folder)
+    bf16 = machine.bf16 and "bfloat16" in (saved.get("dtype"), saved.get("torch_dtype"))
+    device = torch.device("cuda" if machine.gpus else "cpu")
+    model = build_model(config, torch.bfloat16 if bf16 else torch.float32, device, seed=0)
+    load_weights(model, folder)
+    return model.eval(), tokenizer
+
+
+def _predicted_bytes(rows: Rows, tokenizer: Tokenizer) -> int:
+    """The UTF-8 length of what the predicted tokens decode to: each row, less its first token."""
+    total = 0
+    for index in range(rows.count):
+        ids, lengths = rows.take(np.array([index]))
+        whole, first = (tokenizer.pipeline.decode(ids[0, :length].tolist()) for length in (lengths[0], 1))
+        total += len(whole.encode()) - len(first.encode())
+    return total
+
+
+def evaluate(path: Path, flags: dict[str, Any], reporter: Reporter) -> dict[str, float]:
+    """By default on a run's own validation rows. Local files given as `data` are all scored, unless some are named as
+    validation files."""
+    folder = find_weights(path, reporter)
+    homes = (RunFolder(home) for home in (folder.absolute().parent, folder.absolute().parent.parent))
+    stored = next((home.stored_settings() for home in homes if home.summary()), None) or {}
+    if "data" not in flags and not stored:
+        raise BadInput(f"{path} is not part of a run, so name a corpus with --data")
+    inherited = ["seq_len", "pack", "cache_dir", "eval_rows"]
+    inherited += [] if "data" in flags else ["data", "val_data", "text_column"]
+    values = {name: stored[name] for name in inherited if name in stored} | flags | {"tokenizer": str(folder)}
+    # Asking for a training row makes a source split as it did for the run.
+    request = replace(data_request(data_settings(None, values)), train_rows=0 if "data" in flags else 1)
+    model, _ = _load(folder)
+    store = prepare(request, reporter)
+    rows = Rows(store, "validation", request.val_rows)
+    store.checksum("validation", rows.count)
+    batcher = Batcher(0, 1, max(1, _PASS_TOKENS // rows.seq_len), pin=False)
+    fast = FastLoss(model, compiled=False, recompute=False)
+    loss, targets = summed_loss(lambda batch: fast(batch.to(model.device)), batcher, rows, reporter)
+    bits_per_byte = loss / math.log(2) / max(1, _predicted_bytes(rows, saved_tokenizer(store.folder)))
+    perplexity = torch.tensor(loss / targets, dtype=torch.float64).exp().item()
+    scores = {"loss": loss / targets, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
+    return scores | {"rows": rows.count, "tokens": targets}
+
+
+def generate(path: Path, prompt: str, tokens: int, temperature: float, seed: int, reporter: Reporter) -> str:
+    """The prompt and its continuation. A temperature of 0 takes the likeliest token."""
+    model, tokenizer = _load(find_weights(path, reporter))
+    ids = tokenizer.encode([prompt.encode("utf-8", "replace").decode()])[0][:-1] or [tokenizer.end]
+    if len(ids) + tokens > (limit := model.config.max_position_embeddings):
+        raise BadInput(f"the prompt's {len(ids):,} tokens and {tokens:,} new ones pass this model's limit of {limit:,}")
+    generator, cache, unseen = torch.Generator().manual_seed(seed), None, ids
+    with torch.no_grad():
+        for _ in range(tokens):
+            output = model(torch.tensor([unseen], device=model.device), past_key_values=cache, logits_to_keep=1)
+            logits = output.logits[0, -1, : tokenizer.size].double().cpu()  # past that, the table is padding
+            if temperature:
+                token = torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator)
+            else:
+                token = logits.argmax()
+            cache, unseen = output.past_key_values, [int(token)]
+            if unseen == [tokenizer.end]:
+                break
+            ids = ids + unseen
+    return tokenizer.pipeline.decode(ids)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.harness import Cli
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+TINY = """\
+model: {hidden_size: 32, intermediate_size: 72, num_attention_heads: 2, num_hidden_layers: 2}
+data: builtin
+tokenizer: bytes
+seq_len: 48
+steps: 20
+batch_size: 8
+lr: 0.01
+eval_rows: 10
+log_every: 1
+"""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture
+def cli(tmp_path, tmp_path_factory):
+    """The command line, in a folder that holds tiny.yaml, and short.txt: prose in rows of unequal length."""
+    from eftdist.data.sources import find_source
+    from eftdist.reporter import Reporter
+
+    (tmp_path / "tiny.yaml").write_text(TINY)
+    documents = list(find_source("builtin", None, "text", Reporter()).train[0].documents())[:100]
+    lines = (" ".join(text.split())[: 5 + index * 7 % 60] for index, text in enumerate(documents))
+    (tmp_path / "short.txt").write_text("\n".join(lines), encoding="utf-8")
+    runner = Cli(tmp_path, tmp_path_factory.getbasetemp() / "cache")
+    yield runner
+    runner.close()

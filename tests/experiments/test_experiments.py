@@ -1,0 +1,131 @@
+import csv
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eftdist.errors import BadInput
+from eftdist.experiments import network, projection
+from eftdist.experiments.grid import Point, edges, flag_axes, points
+from tests.harness import REPOSITORY
+
+SWEEP = "sweep --config tiny.yaml --out sweep"
+
+
+def test_a_sweep_outlives_divergence_reports_and_resumes(cli):
+    line = f"{SWEEP} --opt sgd --steps 30 --grid lr=0.01,0.3,1e12 --seeds 0,1"
+    output = cli(line)
+    losses = [cli.summary(f"sweep/lr=0.3,seed={seed}")["val_loss"] for seed in (0, 1)]
+    assert f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}" in output
+    assert "diverged" in output and "grid's edge" not in output and (cli.folder / "sweep/report.html").exists()
+    output = cli(line.replace("0.01,0.3,1e12", "1e-2,0.3,0.003"))
+    assert "6 runs, 2 to do" in output and "the best lr is 0.3, at the grid's edge; try higher" in output
+
+
+def test_a_bad_point_is_refused_before_any_run(cli):
+    assert "p2=1.5" in cli(f"{SWEEP} --grid p2=0.1,1.5", expect=2)
+    assert not (cli.folder / "sweep").exists()
+
+
+def test_a_slurm_array_task_runs_its_point(cli):
+    cli(f"{SWEEP} --steps 2 --grid lr=0.1,0.2 --slurm")
+    environment = os.environ | cli.environment | {"SLURM_ARRAY_TASK_ID": "1"}
+    subprocess.run(["bash", cli.folder / "sweep/sweep.sbatch"], env=environment, check=True)
+    assert "2 runs, 1 to do" in cli(f"{SWEEP} --steps 2 --grid lr=0.1,0.2")
+
+
+@pytest.mark.parametrize(("name", "count"), [("paper-60m", 11), ("paper-350m", 8), ("paper-p2", 6), ("paper-lr", 98)])
+def test_the_papers_sweeps(name, count):
+    assert len(points(name, {}, {})) == count
+
+
+def test_grids():
+    assert [point.name for point in points("paper-p2", {"p2": "0.1"}, flag_axes([], "3"))] == ["seed=3"]
+    assert "/" not in points(None, {}, flag_axes(["data=../a/b"], None))[0].name
+    with pytest.raises(BadInput, match="limit is 10,000"):
+        points(None, {}, flag_axes(["steps=" + ",".join(["1"] * 101)], ",".join(["1"] * 100)))
+    results = {("a", 1): 3.0, ("a", 2): 2.0, ("a", 3): 2.5, ("b", 1): 1.0, ("b", 2): float("inf")}
+    [warning] = edges([(Point({"opt": opt, "lr": lr}, {}), loss) for (opt, lr), loss in results.items()])
+    assert warning == "the best lr for opt=b is 1, at the grid's edge; try lower"
+
+
+def test_names_stay_text_in_every_form_of_a_report(cli):
+    names = ["<script>alert(1)<|script>", "=1+1", "[red]$\\x$"]
+    cli("pretrain --config tiny.yaml --steps 4 --stop-at 3 --out", names[0])
+    cli("pretrain --config tiny.yaml --steps 4 --data short.txt --out", names[1])
+    shutil.copytree(cli.folder / names[1], cli.folder / names[2])
+    with (cli.folder / names[0] / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')  # a run that is still going
+    output = cli("report --out report", names[0], names[2])
+    assert f"{names[0]} (paused, step 3)" in output and names[2] in output and "differ in their validation" in output
+    cli("report --out report", *names[:2])
+    page, markdown = ((cli.folder / "report" / name).read_text() for name in ("report.html", "report.md"))
+    assert "<script" not in page + markdown and "&lt;script&gt;" in page and "data:image/png" in page
+    rows = list(csv.DictReader((cli.folder / "report/report.csv").read_text().splitlines()))
+    assert (rows[0]["run"], float(rows[0]["val_loss"])) == ("'=1+1", cli.summary(names[1])["val_loss"])
+
+
+def test_the_rule_in_the_docs_gets_the_exchange_checkpoints_and_sweeps(cli):
+    example = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/experiments.md").read_text(), re.S)[1]
+    (cli.folder / "mine.py").write_text(example)
+    line = "pretrain --config tiny.yaml --opt mine.py:softsign --nproc 2 --exchange onebit --resume"
+    assert "lead 2" in cli(f"{line} --out calm")
+    cli(f"{line} --out run --stop-at 7")
+    (cli.folder / "mine.py").write_text(example + "# edited\n")
+    assert "the rule was" in cli(f"{line} --out run", expect=2)
+    (cli.folder / "mine.py").write_text(example)
+    assert "cannot run code" in cli("pretrain --out run --resume", expect=2)
+    cli(f"{line} --out run")
+    assert cli.weights("run") == cli.weights("calm") and cli.summary("run")["val_loss"] < 4.5
+    assert "softsign" in cli(f"{SWEEP} --steps 2 --grid opt=adamw,mine.py:softsign")
+
+
+def test_a_rule_that_looks_across_elements_is_refused(cli):
+    code = "from eftdist.optim import rule\n@rule()\ndef unit(g, h, t):\n    return (g / g.norm(),)"
+    (cli.folder / "mine.py").write_text(code)
+    assert "element by element" in cli("pretrain --config tiny.yaml --opt mine.py:unit", expect=2)
+
+
+def test_eval_and_generate(cli):
+    cli("pretrain --config tiny.yaml --out run --steps 40")
+    scores = json.loads(cli("eval run --json"))
+    assert scores["loss"] == pytest.approx(cli.summary("run")["val_loss"], abs=1e-5)
+    cli("export run --out exported")
+    (cli.folder / "other.txt").write_text("abcd\nefg\n")
+    scores = json.loads(cli("eval exported --data other.txt --json"))
+    assert (scores["rows"], scores["tokens"]) == (2, 7)  # five bytes and two ends are predicted
+    assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * 7 / 5 / 0.693147, rel=1e-4)
+    assert "--data" in cli("eval exported", expect=2)
+
+    from transformers import pipeline
+
+    theirs = pipeline("text-generation", str(cli.folder / "exported"))("The ", max_new_tokens=9, do_sample=False)
+    assert cli("generate run --prompt 'The ' --max-new-tokens 9 --temperature 0") == theirs[0]["generated_text"] + "\n"
+
+
+@given(st.floats(0, 100), st.floats(0, 100))
+def test_the_link_is_inferred_by_inverting_the_model_of_waiting(transfer, compute):
+    assert projection.transfer_behind(projection.waiting(transfer, compute), compute) == pytest.approx(transfer)
+
+
+@pytest.mark.parametrize("spread", ["--nproc 1,2", "--link 20mbit"])
+def test_scale(cli, spread):
+    if "link" in spread and not network.allowed():
+        assert "needs Linux network namespaces" in cli(f"scale --config tiny.yaml --out scale {spread}", expect=2)
+        return
+    assert "Projections, not measurements" in cli(f"scale --config tiny.yaml --steps 4 --out scale {spread}")
+    results = json.loads((cli.folder / "scale/scale.json").read_text())
+    rows = {(row["scaling"], row["exchange"], row["ranks"]): row for row in results["measured"]}
+    assert len(rows) == 8 and rows["strong", "dense", 1]["efficiency"] == 1
+    assert (rows["strong", "dense", 2]["batch_size"], rows["weak", "dense", 2]["batch_size"]) == (8, 16)
+    assert rows["strong", "dense", 2]["wire_bytes"] == pytest.approx(
+        28.4 * rows["weak", "onebit", 2]["wire_bytes"], 0.01
+    )
+    assert (results["projected"][-1]["model"], results["projected"][-1]["ranks"]) == ("llama-7b", 1024)
+    assert (cli.folder / "scale/scale.png").stat().st_size > 10_000

@@ -1,0 +1,160 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from eftdist.errors import BadInput
+from eftdist.reporter import Reporter
+from eftdist.train.config import resolve
+from eftdist.train.given import read_config
+from eftdist.train.hardware import Machine
+from eftdist.train.paper import published
+from eftdist.train.placement import find_placement
+from eftdist.train.plan import Plan
+from eftdist.train.schedule import learning_rate
+from eftdist.train.settings import parse
+from eftdist.train.shapes import find_model
+
+CARD = Machine(1, "RTX 4090", 24 * 10**9, True, 8, None)
+
+
+def settle(config=None, machine=CARD, several=False, **flags):
+    return resolve(config, parse(flags), machine, several, Reporter())
+
+
+@pytest.mark.parametrize(
+    ("flags", "lr"),
+    [
+        ({"model": "llama-350m", "opt": "eftom"}, 1e-3),
+        ({"model": "llama-9m", "opt": "EFToM"}, 2e-3),
+        ({"model": "llama-7b", "opt": "adamw"}, 5e-4),
+        ({"model": "llama-350m", "opt": "peftom"}, 0.1),
+        ({"opt": "eftom", "p1": 2, "p2": 0}, 5e-5),
+        ({"model": "llama-350m", "opt": "eft", "p1": 2, "p2": 0, "c1": 3}, 1.25e-4),
+    ],
+)
+def test_the_papers_learning_rates(flags, lr):
+    assert settle(**flags).lr == lr
+
+
+@pytest.mark.parametrize(
+    ("flags", "several", "chosen"),
+    [
+        ({}, True, ("dense", 0)),
+        ({"opt": "signum"}, True, ("onebit", 2)),
+        ({"opt": "signum"}, False, ("dense", 0)),
+        ({"opt": "signum", "engine": "deepspeed"}, True, ("dense", 0)),
+        ({"exchange": "onebit", "lead": 0}, False, ("onebit", 0)),
+        ({"exchange": "onebit", "opt": "lion"}, True, ("onebit", None)),
+    ],
+)
+def test_exchange_and_lead(flags, several, chosen):
+    settings = settle(several=several, **flags)
+    assert (settings.exchange, settings.lead) == chosen
+
+
+def test_flags_beat_the_file_which_beats_the_recipe(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("lr: 0.5\nseed: 7\nsteps: 10")
+    settings = settle(str(path), seed="8", tokens="4096k")
+    assert (settings.lr, settings.seed, settings.steps, settings.warmup) == (0.5, 8, 1000, 100)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"lr: 1e-3\nsteps: 30k\nbatch-size: 010\nopt: EFToM\ntime_limit: 4:00:00\npack: yes",
+        b"\xef\xbb\xbfLR: '0.001'\r\n\r\nsteps: 30_000\r\nbatch_size: 10\r\nopt: eftom\r\ntime-limit: 4h\r\npack: True",
+        "lr: 1.0E-3\nsteps: 3e4\nbatch_size: 10.0\nopt: eftom\ntime_limit: 3h60m\npack: on\nclip:".encode("utf-16"),
+    ],
+)
+def test_configs_as_people_type_them(tmp_path, content):
+    (path := tmp_path / "c.yaml").write_bytes(content)
+    expected = {"lr": 0.001, "steps": 30000, "batch_size": 10, "opt": "eftom", "time_limit": 14400, "pack": True}
+    assert read_config(str(path)) == expected
+
+
+BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{b}: &{b} [{', '.join([f'*{a}'] * 9)}]\n" for a, b in zip("abcdefghi", "bcdefghij", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("lr: 1\nlr: 2", "lr is given twice"),
+        ("batch-size: 1\nbatch_size: 2", "batch_size is given twice"),
+        ("lr: 0,001", "lr must be a number"),
+        ("steps: 30.000", "steps must be a whole number"),
+        ("time_limit: 30", "must be a duration"),
+        ("- lr", "must hold lines of"),
+        ("lr: [1", "line 1"),
+        ("lr: !!python/object/apply:os.getpid []", "lr must be a number"),
+        pytest.param("#" * 2**21, "larger than the limit", id="large"),
+        pytest.param(BOMB, "too many values", id="aliases"),
+    ],
+)
+def test_bad_configs_name_the_file_and_the_cause(tmp_path, content, message):
+    (path := tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(BadInput, match=rf"c\.yaml.*{message}"):
+        read_config(str(path))
+
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 2}
+
+
+def test_a_hubs_config_json_gives_its_shape(tmp_path):
+    extras = {"architectures": ["LLaMAForCausalLM"], "pad_token_id": -1, "rope_scaling": None, "auto_map": {"a": "b"}}
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | extras), encoding="utf-8-sig")
+    assert find_model(str(tmp_path)) == SIZES
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "Llama only"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"num_attention_heads": 5}, "must split into 5 heads"),
+        ({"num_key_value_head": 2}, "Did you mean 'num_key_value_heads'"),
+    ],
+)
+def test_bad_shapes(change, message):
+    with pytest.raises(BadInput, match=message):
+        find_model(SIZES | change)
+
+
+def test_published_losses_come_only_with_the_papers_recipe():
+    paper = settle(model="llama-350m", exchange="onebit")
+    assert published(paper, "c4", "t5")[30000] == {"train": 3.734, "validation": 3.698}
+    assert published(settle(p2=0.3), "c4", "t5")[10000] == {"validation": 4.61}
+    assert not published(paper, "builtin", "t5")
+    for change in ({"lr": 0.002}, {"batch_size": 32}, {"p2": 0.3}, {"pack": True}):
+        assert not published(replace(paper, **change), "c4", "t5")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"), [("cosine", [0.1, 1, 0.55, 0.1]), ("wsd", [0.1, 1, 1, 0.1]), ("constant", [0.1, 1, 1, 1])]
+)
+def test_schedules(schedule, rates):
+    settings = settle(steps=100, lr=1, schedule=schedule)
+    assert [learning_rate(settings, step) for step in (1, 10, 55, 100)] == pytest.approx(rates)
+
+
+def test_defaults_follow_the_card():
+    old = replace(CARD, name="V100", bf16=False)
+    assert (settle().precision, settle(machine=old).precision) == ("bf16", "fp32")
+    with pytest.raises(BadInput, match="V100 has no bf16"):
+        settle(machine=old, precision="bf16")
+    plan = Plan(settle(model="llama-350m", batch_size=512), CARD, 32128, 4, 1)
+    rows = plan.micro_batch()
+    assert sum(plan.memory(rows).values()) < plan.memory_budget < sum(plan.memory(2 * rows).values())
+    held = sum(plan.memory(rows)[part] for part in ("weights", "gradients", "optimizer"))
+    assert held / plan.parameters == 4 + 8 / 4
+    assert (plan.grad_bytes(8), plan.grad_bytes(2)) == (2, 4)
+    assert plan.repays_compiling and not replace(plan, settings=settle(steps=100)).repays_compiling
+
+
+def test_nodes_are_read_from_slurm(monkeypatch):
+    for name, value in {"STEP_NUM_TASKS": 3, "STEP_NUM_NODES": 3, "PROCID": 2, "JOB_ID": 123456}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    placement = find_placement({"master_addr": "first"}, gpus=4)
+    assert (placement.nodes, placement.node, placement.local_ranks, placement.port) == (3, 2, 4, 23456)

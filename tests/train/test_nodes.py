@@ -1,0 +1,117 @@
+"""Several nodes, each a launcher of its own: on loopback, and in network namespaces for the kernel's byte counters."""
+
+import json
+import shutil
+import signal
+from functools import partial
+
+import pytest
+
+from eftdist.experiments import network
+from tests.harness import assert_same_curve, free_port
+
+TINY = "pretrain --config tiny.yaml"
+needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
+
+
+def nodes(cli, line, *own):
+    meeting = f"--nodes {len(own)} --master-addr 127.0.0.1 --master-port {free_port()}"
+    return [cli.start(f"{line} {meeting} --node-rank {node} {flags}") for node, flags in enumerate(own)]
+
+
+def test_unequal_nodes_sharing_a_folder(cli):
+    cli(f"{TINY} --out one")
+    for node in nodes(cli, f"{TINY} --out run", "--nproc 1", "--nproc 2"):
+        assert "3 ranks over 2 nodes" in node.wait()
+    assert_same_curve(cli, "run", "one", 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--lr 0.02", "--lr is 0.02 there and 0.01 on node 0"), ("--data short.txt", "train rows")]
+)
+def test_a_mismatch_names_the_node_and_the_field(cli, flags, message):
+    for node in nodes(cli, TINY, "--out a", f"--out b {flags}"):
+        output = node.wait(2)
+        assert "on node 1" in output and message in output
+
+
+@pytest.mark.parametrize(("node", "missing"), [(0, "node 1, node 2 never came"), (1, "node 0 at 127.0.0.1")])
+def test_a_node_that_never_comes_is_named(cli, node, missing):
+    line = f"{TINY} --nodes 3 --node-rank {node} --master-addr 127.0.0.1 --master-port {free_port()} --join-timeout 1s"
+    output = cli(line, expect=1)
+    assert missing in output and "firewall" in output
+
+
+@pytest.mark.parametrize("progress", ["whole but unnamed", "half written"])
+def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
+    line = f"{TINY} --exchange onebit --save-every 4 --resume"
+    cli(f"{line} --out calm --nproc 2")
+    for node in nodes(cli, f"{line} --stop-at 8", "--out a", "--out b"):
+        node.wait()
+    last = cli.folder / "b/checkpoints/step-00000008"
+    draft = last.rename(last.with_suffix(".partial"))
+    if progress == "half written":
+        (draft / "checkpoint.json").unlink()
+    for node in nodes(cli, line, "--out a", "--out b"):
+        assert f"Resuming after step {4 if progress == 'half written' else 8}" in node.wait()
+    for run in ("a", "b"):
+        assert cli.losses(run) == cli.losses("calm") and cli.weights(run) == cli.weights("calm")
+
+
+def test_leaving_separate_disks_needs_all_rank_files(cli):
+    for node in nodes(cli, f"{TINY} --stop-at 4", "--out a", "--out b"):
+        node.wait()
+    assert "copy rank-00001.safetensors" in cli("pretrain --out a --resume", expect=2)
+    shard = "checkpoints/step-00000004/rank-00001.safetensors"
+    shutil.copy(cli.folder / "b" / shard, cli.folder / "a" / shard)
+    assert "Done" in cli("pretrain --out a --resume")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_node_is_named_on_the_others(cli, number):
+    first, second, third = nodes(cli, f"{TINY} --steps 100k --rank-timeout 4s", "--out a", "--out b", "--out c")
+    first.until(lambda: len(cli.metrics("a")) > 2)
+    second.ranks()[0].send_signal(number)
+    for node in (first, third):
+        assert "lost rank 1 on node 1" in node.wait(1, timeout=40)
+
+
+def test_a_signal_to_one_node_pauses_all(cli):
+    first, second = nodes(cli, f"{TINY} --steps 100k", "--out a", "--out b")
+    first.until(lambda: len(cli.metrics("a")) > 2)
+    second.process.terminate()
+    assert first.wait(75).splitlines()[-1] == second.wait(75).splitlines()[-1]
+
+
+def link_bytes(cli, name, flags, rate=None):
+    """By the kernel, and by `wire_bytes`: what node 1 sends in a step."""
+    shape = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "num_hidden_layers": 2}
+    (cli.folder / "wide.json").write_text(json.dumps(shape))
+    line = f"{TINY} --model wide.json --steps 10 --seq-len 8 --nodes 2 {flags}"
+    with network.Network(2, rate) as link:
+        started = [
+            cli.start(
+                f"{line} --node-rank {node} --master-addr {link.address(0)} --out {name}{node}",
+                before=partial(network.enter, link.namespace(node)),
+            )
+            for node in range(2)
+        ]
+        outputs = [node.wait() for node in started]
+        assert cli.weights(f"{name}0") == cli.weights(f"{name}1")
+        return link.bytes_sent(1) / 10, cli.summary(f"{name}1"), outputs[0]
+
+
+@needs_namespaces
+def test_bits_on_the_wire_by_the_kernels_counters(cli):
+    sent, summary, _ = link_bytes(cli, "flat", "--exchange onebit")
+    assert 1.125 < sent * 8 / summary["parameters"] <= 1.2  # half of the model goes up from a rank, and half down
+    assert summary["wire_bytes"] == pytest.approx(sent, rel=0.1)
+    pooled, _, _ = link_bytes(cli, "pooled", "--exchange onebit --nproc 2")
+    assert pooled == pytest.approx(sent, rel=0.1)
+
+
+@needs_namespaces
+def test_a_dense_run_on_a_slow_link_says_what_onebit_would_take(cli):
+    sent, summary, output = link_bytes(cli, "dense", "--exchange dense", rate=60e6)
+    assert summary["wire_bytes"] == pytest.approx(sent, rel=0.1)
+    assert output.count("With --exchange onebit it would take") == 1

@@ -1,0 +1,167 @@
+"""Whole runs through the command line, on real ranks."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from tests.harness import C4, assert_same_curve, free_port, needs_c4
+
+TINY = "pretrain --config tiny.yaml"
+UNEVEN = f"{TINY} --data short.txt --clip 1 --batch-size 7"
+
+
+def test_dense_is_one_curve_on_any_ranks_and_micro_batches(cli):
+    cli(f"{UNEVEN} --out one")
+    assert max(record["grad_norm"] for record in cli.metrics("one")) > 1, "clipping acts"
+    for index, spread in enumerate(["--nproc 2", "--nproc 3 --micro-batch-size 2", "--micro-batch-size 3"]):
+        cli(f"{UNEVEN} --out run{index} {spread} --activation-checkpointing")
+        assert_same_curve(cli, f"run{index}", "one", 1e-3)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_matches_our_engine_and_resumes_and_exports(cli, stage):
+    cli(f"{UNEVEN} --out ours")
+    line = f"{UNEVEN} --out zero --engine deepspeed --zero-stage {stage} --nproc 2 --micro-batch-size 3 --resume"
+    cli(f"{line} --stop-at 9")
+    assert "on the 2 ranks that saved" in cli(f"{line} --nproc 1", expect=2)
+    assert "Resuming after step 9" in cli(line)
+    assert_same_curve(cli, "zero", "ours", 1e-3)
+    cli("export zero/checkpoints/step-00000020 --out exported")
+    assert (cli.folder / "exported/model.safetensors").read_bytes() == cli.weights("zero")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_transformers_gets_the_reported_validation_loss(cli, precision):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    documents = ["The quick brown fox.", "Größe, 大小 and a line that runs past the end of its row, by some way."]
+    (cli.folder / "held.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    cli(f"{TINY} --out run --val-data held.jsonl --nproc 2 --exchange onebit --precision {precision}")
+    model = AutoModelForCausalLM.from_pretrained(cli.folder / "run/model")
+    tokenizer = AutoTokenizer.from_pretrained(cli.folder / "run/model")
+    rows = [torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id][:48]]) for text in documents]
+    total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    expected = total / sum(row.numel() - 1 for row in rows)
+    assert cli.summary("run")["val_loss"] == pytest.approx(expected, abs=1e-5 if precision == "fp32" else 5e-3)
+
+
+def test_the_run_folder(cli):
+    output = cli(f"{TINY} --out run --nproc 2 --p1 2 --p2 0 --lr 0.002 --log-every 8 --eval-at 5 --data short.txt")
+    assert "auto chose onebit" in output and "1.7 epochs" in output and "\x1b" not in output
+    records = cli.metrics("run")
+    assert [(r["step"], "val_loss" in r) for r in records] == [(1, 0), (5, 1), (8, 0), (16, 0), (20, 1)]
+    assert records[0].keys() >= {"loss", "lr", "grad_norm", "tokens", "tokens_per_s", "wire_bytes"}
+    assert [records[0]["lr"], records[-1]["lr"]] == pytest.approx([0.001, 0.0002])
+    config = yaml.safe_load((cli.folder / "run/config.yaml").read_text())
+    assert (config["exchange"], config["lead"]) == ("onebit", 2)
+    assert list(cli.summary("run")["losses"]) == ["5", "20"]
+
+    before = cli.weights("run")
+    assert "already holds a run" in cli(f"{TINY} --out run", expect=2)
+    cli("pretrain --config run/config.yaml --out again --nproc 2")
+    assert cli.weights("again") == cli.weights("run") == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model llama-350", "Did you mean 'llama-350m'?"),
+        ("--opt eftomm", "Did you mean 'eftom'?"),
+        ("--exchange 1bit", "Did you mean 'onebit'?"),
+        ("--precision bf61", "Did you mean 'bf16'?"),
+        ("--data bultin", "Did you mean 'builtin'?"),
+        ("--tokenizer byte", "Did you mean 'bytes'?"),
+        ("--stpes 5", "--steps"),
+        ("--config typo.yaml", "typo.yaml: unknown setting 'weight_decya'. Did you mean 'weight_decay'?"),
+        ("--p2 1.5", "p2 must be in [0, 1)"),
+        ("--lr nan", "--lr must be a number"),
+        ("--seq-len 2M", "at most 1,048,576"),
+        ("--nproc 9", "use --batch-size 9"),
+        ("--exchange vote", "vote needs a sign rule"),
+        ("--engine deepspeed --exchange onebit", "--engine accelerate can"),
+        ("--engine deepspeed --opt fxts", "--engine accelerate can"),
+        ("--nodes 2", "needs --node-rank"),
+        ("--data missing/corpus.txt", "does not exist"),
+        ("--out tiny.yaml", "is not a folder"),
+        ("--config code.yaml", "a config file cannot run code"),
+        ("--model '\x1b[2J[red]'", r"\x1b[2J[red]"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_code_2(cli, arguments, message):
+    (cli.folder / "typo.yaml").write_text("weight_decya: 0.1")
+    (cli.folder / "code.yaml").write_text("opt: anything.py:rule")
+    output = cli(f"{TINY} --out run {arguments}", expect=2)
+    [error] = [line for line in output.splitlines() if line.startswith("error: ")]
+    assert message in error and output.endswith(f"{error}\n")
+    assert not (cli.folder / "run").exists()
+
+
+def test_dry_run_gives_sizes_and_writes_nothing(cli):
+    output = cli("pretrain --model llama-350m --opt eftom --nproc 4 --exchange onebit --dry-run")
+    assert "368,231,424" in output and "123M" in output and "77.7 MB" in output and "no GPU" in output
+    assert not (cli.folder / "runs").exists()
+
+
+def test_help_imports_no_torch():
+    code = "import sys; from eftdist.cli.main import run; run(['pretrain', '--help']); print(sorted(sys.modules))"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "--exchange" in output and "'torch'" not in output and "'numpy'" not in output
+
+
+def test_under_torchrun(cli):
+    cli(f"{TINY} --out ours --nproc 2 --exchange onebit")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "eftdist"]
+    command = [*launcher, *TINY.split(), "--out", "theirs", "--exchange", "onebit"]
+    subprocess.run(command, cwd=cli.folder, env=os.environ | cli.environment, check=True)
+    assert cli.weights("theirs") == cli.weights("ours")
+
+
+def test_compiled_run_gives_the_eager_curve(cli):
+    cli(f"{UNEVEN} --batch-size 8 --out eager")
+    assert ", compiled." in cli(f"{UNEVEN} --batch-size 8 --out compiled --compile")
+    assert_same_curve(cli, "compiled", "eager", 2e-3)
+
+
+def test_without_a_compiler_the_run_is_eager(cli):
+    assert "not compiled" in cli(f"{TINY} --out run --compile --steps 2", CXX="no-such-compiler")
+
+
+def test_diagnostics_and_tensorboard(cli):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    cli(f"{TINY} --out run --diagnostics --tracker tensorboard --opt signum --lr 0.001 --weight-decay 0 --steps 10")
+    record = cli.metrics("run")[-1]
+    head = record["layers"]["lm_head"]
+    assert list(record["layers"]) == ["embed_tokens", "layers.0", "layers.1", "norm", "lm_head"]
+    assert head["update_norm"] == pytest.approx(record["lr"] * math.sqrt(384 * 32), rel=1e-3)
+    assert 0 < head["angular_update"] <= head["update_norm"] / head["weight_norm"] * 1.001 and head["residual"] == 0
+    events = EventAccumulator(str(cli.folder / "run/tensorboard")).Reload()
+    assert [e.value for e in events.Scalars("loss")] == pytest.approx([r["loss"] for r in cli.metrics("run")])
+
+
+def test_wandb_offline(cli):
+    cli(f"{TINY} --out run --tracker wandb --steps 3", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    [log] = (cli.folder / "run/wandb").glob("offline-run-*/*.wandb")
+    assert b"val_loss" in log.read_bytes()
+
+
+@needs_c4
+def test_it_learns_on_real_c4(cli):
+    output = cli(f"{TINY} --out run --nproc 2 --exchange onebit --steps 150 --data", C4)
+    assert "c4-validation" in output and cli.summary("run")["val_loss"] < 3.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", ["--nproc 1", "--nproc 1 --exchange onebit", "--nproc 2 --exchange onebit"])
+def test_on_a_card_with_every_fast_path(cli, spread):
+    cli(f"{TINY} --out cpu {spread}")
+    cli(f"{TINY} --out card {spread} --compile --stop-at 10", CUDA_VISIBLE_DEVICES="0")
+    cli(f"{TINY} --out card {spread} --resume", CUDA_VISIBLE_DEVICES="0")
+    assert cli.summary("card")["val_loss"] == pytest.approx(cli.summary("cpu")["val_loss"], abs=0.05)
