@@ -24,6 +24,7 @@ def _parameter(name: str, show_default: bool) -> inspect.Parameter:
         "rich_help_panel": about["group"],
         "show_default": (show_default and shown) or False,
     }
+    kind: Any
     if about["parse"] is parse_switch:
         kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", **style)
     else:

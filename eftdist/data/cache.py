@@ -172,6 +172,7 @@ def prepare(request: Request, reporter: Reporter, out: Path | None = None) -> St
                 break
         if out:
             raise BadInput(f"{out} was prepared from other data, or with other settings. Choose another --out.")
+    assert store is not None
     if not store.rows("validation"):
         raise BadInput(f"{request.val_data or request.data} has no text to validate on")
     if for_training and not store.rows("train"):

@@ -51,7 +51,8 @@ class Store:
         manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
         del manifest["format_version"]
         try:
-            return cls(folder, **manifest | {"splits": {k: Split(**v) for k, v in manifest["splits"].items()}})
+            manifest["splits"] = {name: Split(**split) for name, split in manifest["splits"].items()}
+            return cls(folder, **manifest)
         except (KeyError, TypeError) as error:
             raise BadInput(f"{folder / MANIFEST} is damaged: {error}") from error
 

@@ -30,7 +30,9 @@ class Tokenizer:
 
     @property
     def end(self) -> int:
-        return self.pipeline.token_to_id(self.end_token)
+        end = self.pipeline.token_to_id(self.end_token)
+        assert end is not None
+        return end
 
     @property
     def size(self) -> int:

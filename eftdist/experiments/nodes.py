@@ -32,7 +32,7 @@ def run_on_nodes(values: dict[str, Any], nodes: int, rate: float | None, machine
         port = probe.getsockname()[1]
     with network.Network(nodes, rate) if rate and nodes > 1 else nullcontext() as link:
         meeting = {"nodes": nodes, "master_addr": link.address(0) if link else "127.0.0.1", "master_port": port}
-        running = {}
+        running: dict[Any, Any] = {}
         for node in range(nodes):
             log = out.with_name(f"{out.name}.node{node}.log")
             process = start_run(
@@ -45,7 +45,7 @@ def run_on_nodes(values: dict[str, Any], nodes: int, rate: float | None, machine
             running[process.sentinel] = (process, log)
         try:
             while running:
-                process, log = running.pop(wait(list(running))[0])  # type: ignore[call-overload]
+                process, log = running.pop(wait(list(running))[0])
                 process.join()
                 if process.exitcode:
                     raise (BadInput if process.exitcode == Exit.BAD_INPUT else Failure)(last_words(log))

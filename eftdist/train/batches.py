@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -61,8 +62,9 @@ class Batcher:
         def read(step: int) -> Batch:
             return self.batch(rows, rows.of_step(step, batch_size, seed))
 
-        card = torch.cuda.current_device() if self.pin else -1  # a new thread starts on card 0
-        with ThreadPoolExecutor(1, initializer=lambda: self.pin and torch.cuda.set_device(card)) as reader:
+        # A new thread starts on card 0.
+        on_own_card = partial(torch.cuda.set_device, torch.cuda.current_device()) if self.pin else None
+        with ThreadPoolExecutor(1, initializer=on_own_card) as reader:
             coming = reader.submit(read, steps.start)
             for step in steps:
                 batch, coming = coming.result(), reader.submit(read, step + 1)

@@ -81,5 +81,5 @@ def data_settings(config: str | None, flags: Values) -> Settings:
 
 def data_request(settings: Settings) -> Request:
     names = ("data", "val_data", "text_column", "tokenizer", "seq_len", "pack", "cache_dir")
-    rows = {"train_rows": settings.steps * settings.batch_size, "val_rows": settings.eval_rows}
-    return Request(**{name: getattr(settings, name) for name in names} | rows)
+    source = {name: getattr(settings, name) for name in names}
+    return Request(**source, train_rows=settings.steps * settings.batch_size, val_rows=settings.eval_rows)

@@ -25,6 +25,7 @@ from eftdist.train.run_folder import RunFolder
 from eftdist.train.shapes import find_model, shape_of
 
 _PASS_TOKENS = 4096
+_GREEDY_UP_TO = 1e-6  # a temperature; dividing by a far lower one overflows
 
 
 def _load(folder: Path) -> tuple[Any, Tokenizer]:
@@ -82,17 +83,9 @@ def generate(path: Path, prompt: str, tokens: int, temperature: float, seed: int
     ids = tokenizer.encode([prompt.encode("utf-8", "replace").decode()])[0][:-1] or [tokenizer.end]
     if len(ids) + tokens > (limit := model.config.max_position_embeddings):
         raise BadInput(f"the prompt's {len(ids):,} tokens and {tokens:,} new ones pass this model's limit of {limit:,}")
-    generator, cache, unseen = torch.Generator().manual_seed(seed), None, ids
-    with torch.no_grad():
-        for _ in range(tokens):
-            output = model(torch.tensor([unseen], device=model.device), past_key_values=cache, logits_to_keep=1)
-            logits = output.logits[0, -1, : tokenizer.size].double().cpu()  # past that, the table is padding
-            if temperature:
-                token = torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator)
-            else:
-                token = logits.argmax()
-            cache, unseen = output.past_key_values, [int(token)]
-            if unseen == [tokenizer.end]:
-                break
-            ids = ids + unseen
+    torch.manual_seed(seed)
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature > _GREEDY_UP_TO else {}
+    padding = list(range(tokenizer.size, model.config.vocab_size)) or None  # rows of the tables that are no token
+    start = torch.tensor([ids], device=model.device)
+    ids = model.generate(start, max_new_tokens=tokens, suppress_tokens=padding, **sampling)[0].tolist()
     return tokenizer.pipeline.decode(ids)

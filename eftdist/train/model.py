@@ -61,7 +61,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def check_weights(config: LlamaConfig, folder: Path) -> None:
     """That the folder has every tensor of this model, in its shape. Only the files' headers are read."""
-    found = {}
+    found: dict[str, list[int]] = {}
     try:
         for path in _weight_files(folder):
             with safe_open(path, "pt") as file:

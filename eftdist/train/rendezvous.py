@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -20,7 +21,7 @@ _REMIND_SECONDS = 30
 
 @dataclass(frozen=True)
 class Met:
-    store: dist.Store
+    store: Any  # a dist.Store, whose annotations lack clone()
     rank: int
     size: int
     master_ip: str  # as the other nodes reach node 0

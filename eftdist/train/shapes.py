@@ -33,7 +33,7 @@ def _rope(value: Any) -> Any:
     )
 
 
-_KEYS = (
+_KEYS: dict[str, Any] = (
     dict.fromkeys((*_SIZES, "num_key_value_heads", "head_dim"), _size)
     | dict.fromkeys(("rms_norm_eps", "rope_theta", "initializer_range"), parse_number)
     | dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), parse_switch)
@@ -46,7 +46,7 @@ def _checked(config: dict[str, Any], source: object) -> Shape:
         raise BadInput(f"{source} describes a {config['model_type']} model, and eftdist trains Llama only")
     if config.get("attention_dropout") not in (None, 0, "0", "0.0") or config.get("quantization_config"):
         raise BadInput(f"{source}: attention_dropout and quantization_config are not supported; remove them")
-    shape = {}
+    shape: Shape = {}
     for key, value in config.items():
         # Real configs hold many keys that don't matter here, so only a near miss counts as a typo.
         if key not in _KEYS and difflib.get_close_matches(str(key).lower(), _KEYS, cutoff=0.9):

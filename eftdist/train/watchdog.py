@@ -4,8 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-
-import torch.distributed as dist
+from typing import Any
 
 from eftdist.train.team import Team
 
@@ -17,7 +16,7 @@ class Watchdog:
     """Every rank counts up in the store, and watches the others' counts. Silence is measured in this process's own
     ticks, so that suspending the whole run (Ctrl-Z) accuses nobody."""
 
-    def __init__(self, store: dist.Store, team: Team, seconds: float, give_up: Callable[[str], None]) -> None:
+    def __init__(self, store: Any, team: Team, seconds: float, give_up: Callable[[str], None]) -> None:
         self._team, self._give_up, self._limit = team, give_up, max(seconds / _TICK, _SURELY_SILENT)
         self._store = store.clone()
         self._keys = [f"beat/{rank}" for rank in range(team.size)]

@@ -62,7 +62,7 @@ class _GuardedRule(RuleOptimizer):
     grad_norm: Tensor
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         grads = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
         squares = torch.stack([sum_of_squares(grad) for grad in grads]).sum()
         dist.all_reduce(squares)
