@@ -44,7 +44,9 @@ def decode_sum(messages: list[Tensor], real: Tensor) -> Tensor:
     """The sum of the messages' values, in float32 and in the order given."""
     total = None
     for message in messages:
-        bits = (message[:, None, :SIGN_BYTES].to(torch.int32) >> _bit_places(real.device)) & 1  # [blocks, 8, 16]
+        # The compiler's CPU code loads floats several times faster than integers, and a `cat` makes it store them.
+        widened = torch.cat([half.float() for half in message[:, :SIGN_BYTES].chunk(2, dim=1)], dim=1)
+        bits = (widened[:, None].int() >> _bit_places(real.device)) & 1  # [blocks, 8, 16]
         value = (2 * bits - 1) * scale_of(message)[:, None, None]
         total = value if total is None else total + value
     assert total is not None

@@ -25,7 +25,9 @@ from eftdist.train.shapes import model_label
 from eftdist.train.supervisor import supervise
 from eftdist.units import counted, parse_duration, show_bytes, show_count, show_duration
 
-_CPU_EFFICIENCY = 0.7  # a whole step's rate, against bare matrix products
+_CPU_EFFICIENCY = 0.7  # the passes' rate, against bare matrix products
+_UPDATE_FLOPS = 2000  # the products that take as long as one parameter's exchange and update
+_STEP_SECONDS = 5e-3  # of Python
 
 
 def _settle(config: str | None, flags: dict[str, Any], reporter: Reporter) -> tuple[Plan, Placement]:
@@ -37,13 +39,15 @@ def _settle(config: str | None, flags: dict[str, Any], reporter: Reporter) -> tu
 
 
 def _cpu_seconds(plan: Plan) -> float:
-    nodes = plan.ranks / plan.local_ranks
-    return plan.tokens * plan.flops_per_token / (hardware.core_flops() * plan.machine.cores * nodes * _CPU_EFFICIENCY)
+    steps, cores = plan.settings.steps, plan.machine.cores * plan.ranks / plan.local_ranks
+    flops = plan.tokens * plan.flops_per_token + steps * plan.parameters * _UPDATE_FLOPS
+    return flops / (hardware.core_flops() * cores * _CPU_EFFICIENCY) + steps * _STEP_SECONDS
 
 
 def _warn_of_limits(plan: Plan, reporter: Reporter) -> None:
     if not plan.machine.gpus:
-        reporter.warn(f"no GPU was found. On this CPU the whole run takes roughly {show_duration(_cpu_seconds(plan))}.")
+        expected = show_duration(max(1, _cpu_seconds(plan)))
+        reporter.warn(f"no GPU was found. On this CPU the whole run takes roughly {expected}.")
     if plan.local_ranks > plan.machine.gpus > 0:
         reporter.warn(f"{plan.local_ranks} ranks will share {counted(plan.machine.gpus, 'GPU')}, over gloo")
     if (need := sum(plan.memory(plan.micro_batch()).values())) > plan.memory_budget:

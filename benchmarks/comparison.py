@@ -1,0 +1,82 @@
+"""All eleven rules on the small model, through `sweep` and `report`, with the same budget for each.
+
+Each rule gets five learning rates, each chosen from those before it, and then three seeds at its best. EFToM and AdamW
+then get seven further trials each, and keep every change that helps.
+"""
+
+import math
+from typing import Any
+
+from benchmarks.common import arguments, small_run
+from eftdist.cli.view import View
+from eftdist.experiments.grid import Point
+from eftdist.experiments.report import report
+from eftdist.experiments.sweep import sweep
+from eftdist.reporter import Reporter
+from eftdist.train.run_folder import RunFolder
+
+FIRST_RATES = {
+    "eft": 4e-3, "eftom": 4e-3, "peftom": 0.2, "signsgd": 1e-3, "signum": 1e-3, "fxts": 0.2, "sgd": 0.3, "sgdm": 0.05,
+    "adamw": 4e-3, "adabelief": 4e-3, "lion": 6e-4,
+}  # fmt: skip
+RATES_TRIED = 5
+_SHARED = [{"lead": 1}, {"beta": 0.8}, {"beta": 0.95}, {"weight_decay": 0.1}, {"clip": 1}]
+FURTHER = {"eftom": [*_SHARED, {"p2": 0.1}, {"p2": 0.3}], "adamw": [*_SHARED, {"beta2": 0.95}, {"beta2": 0.99}]}
+TYPICAL_MOMENTUM = 2e-4  # a step is lr·|m|^p2, so a new p2 needs a new lr to be the same size
+
+Values = dict[str, Any]
+
+
+def next_rate(losses: dict[float, float]) -> float:
+    """Twice or half the best while that is at an edge; then half-way, in the logarithm, across its wider gap."""
+    rates = sorted(losses)
+    index = rates.index(best := min(rates, key=losses.__getitem__))
+    if index in (0, len(rates) - 1):
+        return best * 2 if index else best / 2
+    other = max(rates[index - 1], rates[index + 1], key=lambda r: (round(abs(math.log(r / best)), 1), -losses[r]))
+    return float(f"{math.sqrt(best * other):.2g}")
+
+
+def changed(best: Values, change: Values) -> Values:
+    ratio = TYPICAL_MOMENTUM ** (best.get("p2", 0.2) - change["p2"]) if "p2" in change else 1
+    return best | change | {"lr": float(f"{best['lr'] * ratio:.2g}")}
+
+
+def main() -> None:
+    args = arguments(__doc__, steps=1000).parse_args()
+    base = small_run(args) | {"precision": "fp32", "eval_at": [args.steps // 4, args.steps // 2]}
+    out = args.out / "runs"
+
+    def point(values: Values) -> Point:
+        return Point({"seed": 0} | values, base | values)
+
+    def run(batch: list[Values]) -> list[float]:
+        sweep([point(values) for values in batch], out, None, Reporter())
+        folders = [RunFolder(out / point(values).name) for values in batch]
+        losses = [folder.summary()["val_loss"] if folder.finished() else math.inf for folder in folders]
+        print(*(f"{loss:.4f} {values}" for loss, values in zip(losses, batch, strict=True)), sep="\n", flush=True)
+        return losses
+
+    tried: dict[str, dict[float, float]] = {opt: {} for opt in FIRST_RATES}
+    batch = [{"opt": opt, "lr": lr * factor} for opt, lr in FIRST_RATES.items() for factor in (1, 2)]
+    for _ in range(RATES_TRIED - 1):
+        for values, loss in zip(batch, run(batch), strict=True):
+            tried[values["opt"]][values["lr"]] = loss
+        batch = [{"opt": opt, "lr": next_rate(losses)} for opt, losses in tried.items()]
+    best = {opt: {"opt": opt, "lr": min(losses, key=losses.__getitem__)} for opt, losses in tried.items()}
+
+    tuned = {opt: (min(tried[opt].values()), best[opt]) for opt in FURTHER}
+    for changes in zip(*FURTHER.values(), strict=True):
+        batch = [changed(tuned[opt][1], change) for opt, change in zip(FURTHER, changes, strict=True)]
+        for values, loss in zip(batch, run(batch), strict=True):
+            tuned[values["opt"]] = min(tuned[values["opt"]], (loss, values), key=lambda pair: pair[0])
+
+    finals = [*best.values(), best["eftom"] | {"lead": 1}, *(best[opt] | {"precision": "bf16-pure"} for opt in FURTHER)]
+    batch = [values | {"seed": seed} for values in [*finals, *(x for _, x in tuned.values())] for seed in (0, 1, 2)]
+    batch = list({point(values).name: values for values in batch}.values())
+    run(batch)
+    report([out / point(values).name for values in batch], args.out / "report", View())
+
+
+if __name__ == "__main__":
+    main()
