@@ -40,6 +40,7 @@ def overview(
 def run(arguments: list[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost rank makes the store log a stack a second
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # idle threads that spin longer starve others on a busy CPU
     try:
         code = app(arguments, prog_name="eftdist", standalone_mode=False) or Exit.DONE
         return Exit.PAUSED if code == 130 else code  # Typer's code for Ctrl-C

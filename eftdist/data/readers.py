@@ -139,7 +139,8 @@ def _csv(file: IO[str], column: str) -> Cells:
     delimiter = max(",;\t", key=first.count)
     header = next(csv.reader([first], delimiter=delimiter, skipinitialspace=True))
     index = header.index(find_column(header, column))
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    # Spaces after a separator are part of the text, unless the header has them too.
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
     try:
         for row in rows:
             if not any(cell.strip() for cell in row):

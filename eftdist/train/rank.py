@@ -75,11 +75,11 @@ def run_rank(
     def lost(verdict: str) -> NoReturn:
         leave(Outcome(Exit.FAILED, verdict, knock_on=True), verdict)
 
-    threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, job.machine.cores // placement.local_ranks)))
-    torch.set_num_threads(int(threads.split(",")[0]))
     try:
         met = meet(placement, local_rank, listener, job.settings.join_timeout, reporter)
         team = Team(met, placement, local_rank, job.machine.gpus)
+        threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, job.machine.cores // team.sharing_cores)))
+        torch.set_num_threads(int(threads.split(",")[0]))
         watchdog = Watchdog(met.store, team, job.settings.rank_timeout, lost)
         signals: list[int] = []
         deadline = began + (job.settings.time_limit or float("inf"))

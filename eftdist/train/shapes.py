@@ -42,7 +42,7 @@ _KEYS: dict[str, Any] = (
 
 
 def _checked(config: dict[str, Any], source: object) -> Shape:
-    if config.get("model_type", "llama") != "llama":
+    if str(config.get("model_type") or "llama").strip().lower() != "llama":
         raise BadInput(f"{source} describes a {config['model_type']} model, and eftdist trains Llama only")
     if config.get("attention_dropout") not in (None, 0, "0", "0.0") or config.get("quantization_config"):
         raise BadInput(f"{source}: attention_dropout and quantization_config are not supported; remove them")

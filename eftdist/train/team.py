@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from datetime import timedelta
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,7 +39,10 @@ class Team:
         self.local_rank, self.local_ranks = local_rank, placement.local_ranks
         self.gather = self.meeting("main").gather
         own = {"host": socket.gethostname(), "first": met.rank - local_rank, "has_card": 0 < self.local_ranks <= gpus}
+        # Nodes may be one machine, and machines cloned from one image may have one name.
+        own["cores"] = [Path("/proc/sys/kernel/random/boot_id").read_text(), sorted(os.sched_getaffinity(0))]
         self._members = self.gather(own)
+        self.sharing_cores = sum(member["cores"] == own["cores"] for member in self._members)
         self._firsts = sorted({member["first"] for member in self._members})
         self.nodes = len(self._firsts)
         self._hosts: Any = None

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def import_deepspeed(device: torch.device) -> Any:
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
     if device.type == "cpu":
         # Or it spends most of a minute building a shared-memory all-reduce, which is wrong between nodes anyway.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -45,6 +45,7 @@ FILES = {
     "a.txt": "\r\n\r\n".join(DOCUMENTS).encode("utf-8-sig"),
     "a.csv": as_csv(","),
     "semicolons.csv": as_csv(";"),
+    "spaced.csv": as_csv(";").replace(b"1;", b"1; ").replace(b"id;", b"id; "),
     "a.tsv": as_csv("\t"),
     "a.parquet": as_parquet(),
 }
