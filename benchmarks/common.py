@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,16 @@ def val_losses(out: Path, base: dict[str, Any], variants: list[dict[str, Any]]) 
     runs = {out / ",".join(f"{k}={v}" for k, v in sorted(variant.items())): base | variant for variant in variants}
     alone = all(settings.get("nproc", 1) == 1 for settings in runs.values())
     return [summary["val_loss"] for summary in run_all(runs, probe().cores if alone else 1)]
+
+
+def best_rate(loss_at: Callable[[float], float], first: float) -> float:
+    """Moves from `first` by factors of two, to a learning rate that beats both its neighbours."""
+    losses: dict[float, float] = {}
+    best = first
+    while untried := [lr for lr in (best / 2, best, best * 2) if lr not in losses]:
+        losses |= {lr: loss_at(lr) for lr in untried}
+        best = min(losses, key=losses.__getitem__)
+    return best
 
 
 def show(out: Path, header: list[str], rows: list[list[Any]]) -> None:

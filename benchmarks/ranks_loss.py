@@ -1,23 +1,26 @@
 """Validation loss of `dense`, `onebit` and `vote` on 2, 8 and 32 real ranks, on one global batch, under Signum.
 
-`dense` doesn't depend on the ranks, so it runs on one. It and `vote` (on 2 ranks) each get the best of three learning
-rates; `onebit` takes that of `dense`, and both look ahead by 2.
+`dense` doesn't depend on the ranks, so it runs on one. It and `vote` (on 2 ranks) each get a learning rate that beats
+half and twice itself; `onebit` takes that of `dense`, and both look ahead by 2.
 """
 
-from benchmarks.common import arguments, show, small_run, val_losses
+from benchmarks.common import arguments, best_rate, show, small_run, val_losses
 
-RATES = (1e-3, 2e-3, 4e-3)
+FIRST_RATE = 2e-3
 
 
 def main() -> None:
     args = arguments(__doc__, steps=300).parse_args()
     base = small_run(args) | {"opt": "signum", "batch_size": 32, "seq_len": 32}
 
-    def best_rate(**settings: object) -> tuple[float, float]:
-        return min(zip(val_losses(args.out, base, [settings | {"lr": lr} for lr in RATES]), RATES, strict=True))
+    def tuned(**settings: object) -> tuple[float, float]:
+        def loss_at(lr: float) -> float:
+            return val_losses(args.out, base, [settings | {"lr": lr}])[0]
 
-    dense, lr = best_rate(exchange="dense", lead=2)
-    _, vote_lr = best_rate(exchange="vote", nproc=2)
+        return loss_at(lr := best_rate(loss_at, FIRST_RATE)), lr
+
+    dense, lr = tuned(exchange="dense", lead=2)
+    _, vote_lr = tuned(exchange="vote", nproc=2)
     print(f"lr {lr} for dense and onebit, {vote_lr} for vote", flush=True)
     rows = []
     for ranks in (2, 8, 32):

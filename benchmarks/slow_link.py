@@ -1,9 +1,9 @@
 """`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
 
-The target is the final validation loss of bf16 DDP after --steps. Every contender gets the best of three learning
-rates, and the shortest cosine schedule (of 1, 1.25, 1.5 and 2 times --steps) that reaches the target. Those are found
-on an unshaped link; then each is timed on the slow link, and on one ten times as fast. Times leave out validation, and
-the first step, which compiles.
+The target is the final validation loss of bf16 DDP after --steps. Every contender gets a learning rate that beats half
+and twice itself, and the shortest cosine schedule (of 1, 1.25, 1.5 and 2 times --steps) that reaches the target. Those
+are found on an unshaped link; then each is timed on the slow link, and on one ten times as fast. Times leave out
+validation, and the first step, which compiles.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import link_peers
-from benchmarks.common import arguments, show, small_run
+from benchmarks.common import arguments, best_rate, show, small_run
 from eftdist import processes
 from eftdist.experiments.figures import figure, line_style
 from eftdist.experiments.network import Network
@@ -27,7 +27,7 @@ from eftdist.train.run_folder import RunFolder
 from eftdist.train.settings import parse
 from eftdist.units import show_bit_rate, show_bytes
 
-RATES = {"adamw": (4e-3, 8e-3, 16e-3), "eftom": (4e-3, 8e-3, 16e-3)}
+FIRST_RATE = 8e-3
 STRETCHES = (1, 1.25, 1.5, 2)
 POWERSGD_RANKS = (4, 8, 16)
 UNSHAPED = 1e11
@@ -61,9 +61,9 @@ def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings:
     return found | {"loss": curve[-1][1], "wait": statistics.median(waits) if waits else None}
 
 
-def tune(run: Any, name: str, steps: int, target: float | None, rates: tuple[float, ...]) -> dict[str, Any]:
+def tune(run: Any, name: str, steps: int, target: float | None, lr: float | None = None) -> dict[str, Any]:
     trial = partial(run, name, UNSHAPED, compile=False)
-    lr = min(rates, key=lambda lr: trial(lr=lr, steps=steps)["loss"])
+    lr = lr or best_rate(lambda lr: trial(lr=lr, steps=steps)["loss"], FIRST_RATE)
     lengths = [round(steps * stretch) for stretch in STRETCHES]
     enough = (length for length in lengths if not target or trial(lr=lr, steps=length)["loss"] <= target)
     return {"lr": lr, "steps": next(enough, lengths[-1])}
@@ -82,14 +82,14 @@ def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> Non
 def main() -> None:
     args = arguments(__doc__, steps=400).parse_args()
     run = partial(measure, args.out, small_run(args) | {"log_every": 10, "eval_rows": 256})
-    ddp = tune(run, "ddp", args.steps, None, RATES["adamw"])
+    ddp = tune(run, "ddp", args.steps, None)
     target = run("ddp", UNSHAPED, compile=False, **ddp)["loss"] * TOLERANCE
     chosen = {"ddp": ddp, "zero1": ddp}  # one mathematics
-    for opt, rates in RATES.items():
-        chosen[f"onebit-{opt}"] = tune(run, f"onebit-{opt}", args.steps, target, rates)
-    powers = {"powersgd8": tune(run, "powersgd8", args.steps, target, RATES["adamw"])}
+    for name in ("onebit-eftom", "onebit-adamw"):
+        chosen[name] = tune(run, name, args.steps, target)
+    powers = {"powersgd8": tune(run, "powersgd8", args.steps, target)}
     for name in (f"powersgd{rank}" for rank in POWERSGD_RANKS):  # at the learning rate of the middle rank
-        powers[name] = tune(run, name, args.steps, target, (powers["powersgd8"]["lr"],))
+        powers[name] = tune(run, name, args.steps, target, powers["powersgd8"]["lr"])
 
     brief = partial(run, compile=True, lr=ddp["lr"], steps=60)
     free = {name: brief(name, UNSHAPED) for name in ("ddp", "dense-eftom", "onebit-eftom")}
