@@ -6,6 +6,7 @@ They train the same model on the same rows, through the same forward pass, so th
 import json
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,9 @@ def _stepper(module: Loss, optimizer: torch.optim.Optimizer, peer: str, rows: in
     size = sum(param.nbytes for param in module.parameters()) / 2**20
     # Small buckets let DDP overlap as much as we do. PowerSGD's chained all-reduces need a single one on gloo.
     cap = size / 8 if peer == "ddp" else size + 1
-    ddp = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=cap, broadcast_buffers=False)
+    torch._dynamo.config.optimize_ddp = False  # each block is a graph of its own already
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 lacks the argument's new name
+        ddp = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=cap, broadcast_buffers=False)
     if peer == "ddp":
         # Under its own name torch refuses this hook without NCCL.
         ddp.register_comm_hook(None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket))

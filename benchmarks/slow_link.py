@@ -1,8 +1,8 @@
 """`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
 
 The target is the final validation loss of bf16 DDP after --steps. Every contender gets a learning rate that beats half
-and twice itself, and the shortest cosine schedule (of 1, 1.25, 1.5 and 2 times --steps) that reaches the target. Those
-are found on an unshaped link; then each is timed on the slow link, and on one ten times as fast. Times leave out
+and twice itself, and the shortest cosine schedule (from 1 to 2 times --steps) that reaches the target. Those are
+found on an unshaped link; then each is timed on the slow link, and on one ten times as fast. Times leave out
 validation, and the first step, which compiles.
 """
 
@@ -27,8 +27,8 @@ from eftdist.train.run_folder import RunFolder
 from eftdist.train.settings import parse
 from eftdist.units import show_bit_rate, show_bytes
 
-FIRST_RATE = 8e-3
-STRETCHES = (1, 1.25, 1.5, 2)
+FIRST_RATE = 4e-3
+STRETCHES = (1, 1.1, 1.25, 1.5, 2)
 POWERSGD_RANKS = (4, 8, 16)
 UNSHAPED = 1e11
 TOLERANCE = 1.002  # of the target: compiled and eager runs differ by about this much
@@ -50,6 +50,8 @@ def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings:
             ranks = [processes.start(link_peers.train, job, name, *place, folder, cuda=False) for place in places]
             for rank in ranks:
                 rank.join()
+            if any(rank.exitcode for rank in ranks):
+                raise SystemExit(f"{name} failed")
             result.write_text(json.dumps({"sent": link.bytes_sent(0), "records": json.loads(folder.read_text())}))
     run = json.loads(result.read_text())
     records = run["records"]
@@ -105,7 +107,7 @@ def main() -> None:
         best = min(powers, key=time_to_target)
         results[rate] = {}
         for name, settings in (chosen | {best: powers[best]}).items():
-            result = results[rate][name] = run(name, rate, compile=True, eval_every=50, **settings)
+            result = results[rate][name] = run(name, rate, compile=True, eval_every=20, **settings)
             reached = next((f"{time:.1f} s" for time, loss in result["curve"] if loss <= target), None)
             ended = f"not reached: {result['loss']:.3f} at {result['curve'][-1][0]:.1f} s"
             figures = [show_bytes(result["bytes"]), f"{result['step'] * 1e3:.1f} ms", reached or ended]
