@@ -71,13 +71,17 @@ def val_losses(out: Path, base: dict[str, Any], variants: list[dict[str, Any]]) 
 
 
 def best_rate(loss_at: Callable[[float], float], first: float) -> float:
-    """Moves from `first` by factors of two, to a learning rate that beats both its neighbours."""
-    losses: dict[float, float] = {}
-    best = first
-    while untried := [lr for lr in (best / 2, best, best * 2) if lr not in losses]:
-        losses |= {lr: loss_at(lr) for lr in untried}
+    """Moves from `first` by factors of √2, to a learning rate that beats both its neighbours."""
+
+    def rate(rung: int) -> float:
+        return float(f"{first * 2 ** (rung / 2):.2g}")
+
+    losses: dict[int, float] = {}
+    best = 0
+    while untried := [rung for rung in (best - 1, best, best + 1) if rung not in losses]:
+        losses |= {rung: loss_at(rate(rung)) for rung in untried}
         best = min(losses, key=losses.__getitem__)
-    return best
+    return rate(best)
 
 
 def show(out: Path, header: list[str], rows: list[list[Any]]) -> None:

@@ -1,7 +1,7 @@
 """Validation loss of `dense`, `onebit` and `vote` on 2, 8 and 32 real ranks, on one global batch, under Signum.
 
-`dense` doesn't depend on the ranks, so it runs on one. It and `vote` (on 2 ranks) each get a learning rate that beats
-half and twice itself; `onebit` takes that of `dense`, and both look ahead by 2.
+`dense` doesn't depend on the ranks, so it runs on one. It and `vote` (on 2 ranks) each get their best learning rate;
+`onebit` takes that of `dense`, and both look ahead by 2.
 """
 
 from benchmarks.common import arguments, best_rate, show, small_run, val_losses

@@ -1,9 +1,9 @@
 """`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
 
-The target is the final validation loss of bf16 DDP after --steps. Every contender gets a learning rate that beats half
-and twice itself, and the shortest cosine schedule (from 1 to 2 times --steps) that reaches the target. Those are
-found on an unshaped link; then each is timed on the slow link, and on one ten times as fast. Times leave out
-validation, and the first step, which compiles.
+The target is the final validation loss of bf16 DDP after --steps. Every contender gets its best learning rate, and the
+shortest cosine schedule (from 1 to 2 times --steps) that reaches the target. Those are found on an unshaped link, on
+two seeds, since a high rate that wins on one can fail on the next. Then each is timed on the slow link, and on one ten
+times as fast. Times leave out validation, and the first step, which compiles.
 """
 
 import json
@@ -27,9 +27,9 @@ from eftdist.train.run_folder import RunFolder
 from eftdist.train.settings import parse
 from eftdist.units import show_bit_rate, show_bytes
 
-FIRST_RATE = 4e-3
+FIRST_RATES = {"adamw": 2e-3, "eftom": 4e-3}
 STRETCHES = (1, 1.1, 1.25, 1.5, 2)
-POWERSGD_RANKS = (4, 8, 16)
+POWERSGD_RANKS = (2, 4, 8)
 UNSHAPED = 1e11
 TOLERANCE = 1.002  # of the target: compiled and eager runs differ by about this much
 
@@ -63,12 +63,22 @@ def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings:
     return found | {"loss": curve[-1][1], "wait": statistics.median(waits) if waits else None}
 
 
-def tune(run: Any, name: str, steps: int, target: float | None, lr: float | None = None) -> dict[str, Any]:
-    trial = partial(run, name, UNSHAPED, compile=False)
-    lr = lr or best_rate(lambda lr: trial(lr=lr, steps=steps)["loss"], FIRST_RATE)
-    lengths = [round(steps * stretch) for stretch in STRETCHES]
-    enough = (length for length in lengths if not target or trial(lr=lr, steps=length)["loss"] <= target)
-    return {"lr": lr, "steps": next(enough, lengths[-1])}
+def trial(run: Any, name: str, lr: float, steps: int) -> list[float]:
+    """The final loss on the default seed, and on another."""
+    return [run(name, UNSHAPED, compile=False, lr=lr, steps=steps, **seed)["loss"] for seed in ({}, {"seed": 1})]
+
+
+def tuned_rate(run: Any, name: str, steps: int) -> float:
+    first = FIRST_RATES["eftom" if name.endswith("eftom") else "adamw"]
+    return best_rate(lambda lr: sum(trial(run, name, lr, steps)), first)
+
+
+def shortest(run: Any, name: str, lr: float, steps: int, targets: list[float]) -> dict[str, Any]:
+    for stretch in STRETCHES:
+        length = round(steps * stretch)
+        if all(loss <= target for loss, target in zip(trial(run, name, lr, length), targets, strict=True)):
+            return {"lr": lr, "steps": length}
+    raise SystemExit(f"{name} did not reach the target in {length} steps")
 
 
 def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> None:
@@ -84,16 +94,16 @@ def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> Non
 def main() -> None:
     args = arguments(__doc__, steps=400).parse_args()
     run = partial(measure, args.out, small_run(args) | {"log_every": 10, "eval_rows": 256})
-    ddp = tune(run, "ddp", args.steps, None)
-    target = run("ddp", UNSHAPED, compile=False, **ddp)["loss"] * TOLERANCE
-    chosen = {"ddp": ddp, "zero1": ddp}  # one mathematics
+    ddp = {"lr": tuned_rate(run, "ddp", args.steps), "steps": args.steps}
+    targets = [loss * TOLERANCE for loss in trial(run, "ddp", **ddp)]
+    target, chosen = targets[0], {"ddp": ddp, "zero1": ddp}  # one mathematics
     for name in ("onebit-eftom", "onebit-adamw"):
-        chosen[name] = tune(run, name, args.steps, target)
-    powers = {"powersgd8": tune(run, "powersgd8", args.steps, target)}
-    for name in (f"powersgd{rank}" for rank in POWERSGD_RANKS):  # at the learning rate of the middle rank
-        powers[name] = tune(run, name, args.steps, target, powers["powersgd8"]["lr"])
+        chosen[name] = shortest(run, name, tuned_rate(run, name, args.steps), args.steps, targets)
+    lr = tuned_rate(run, f"powersgd{POWERSGD_RANKS[len(POWERSGD_RANKS) // 2]}", args.steps)
+    names = [f"powersgd{rank}" for rank in POWERSGD_RANKS]
+    powers = {name: shortest(run, name, lr, args.steps, targets) for name in names}
 
-    brief = partial(run, compile=True, lr=ddp["lr"], steps=60)
+    brief = partial(run, compile=True, lr=FIRST_RATES["adamw"], steps=60)
     free = {name: brief(name, UNSHAPED) for name in ("ddp", "dense-eftom", "onebit-eftom")}
     # DDP hides about half its compute behind the transfer, so this rate leaves it waiting for 90% of its step.
     slow = round(8 * free["ddp"]["bytes"] / (9.5 * free["ddp"]["step"]), -6)
@@ -101,8 +111,7 @@ def main() -> None:
     for rate in (slow, 10 * slow):
 
         def time_to_target(name: str, rate: float = rate) -> float:
-            missed = run(name, UNSHAPED, compile=False, **powers[name])["loss"] > target
-            return missed * 1e6 + powers[name]["steps"] * run(name, rate, compile=False, lr=ddp["lr"], steps=40)["step"]
+            return powers[name]["steps"] * run(name, rate, compile=False, lr=lr, steps=40)["step"]
 
         best = min(powers, key=time_to_target)
         results[rate] = {}
