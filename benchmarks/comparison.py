@@ -16,7 +16,7 @@ from eftdist.reporter import Reporter
 from eftdist.train.run_folder import RunFolder
 
 FIRST_RATES = {
-    "eft": 4e-3, "eftom": 4e-3, "peftom": 0.2, "signsgd": 1e-3, "signum": 1e-3, "fxts": 0.2, "sgd": 0.3, "sgdm": 0.05,
+    "eft": 8e-3, "eftom": 4e-3, "peftom": 0.2, "signsgd": 2e-3, "signum": 1e-3, "fxts": 0.2, "sgd": 0.3, "sgdm": 0.05,
     "adamw": 4e-3, "adabelief": 4e-3, "lion": 6e-4,
 }  # fmt: skip
 RATES_TRIED = 5
