@@ -1,9 +1,9 @@
 """`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
 
 The target is the final validation loss of bf16 DDP after --steps. Every contender gets its best learning rate, and the
-shortest cosine schedule (from 1 to 2 times --steps) that reaches the target. Those are found on an unshaped link, by the
-worse of two seeds, since a high rate that wins on one can fail on the next. Then each is timed on the slow link, and on
-one ten times as fast. Times leave out validation, and the first step, which compiles.
+shortest cosine schedule (from 1 to 2 times --steps) that reaches the target. Those are found on an unshaped link, by
+the worse of two seeds, since a high rate that wins on one can fail on the next. Then each is timed on the slow link,
+and on one ten times as fast. Times leave out validation, and the first step, which compiles.
 """
 
 import json

@@ -1,0 +1,74 @@
+"""What a run pays beside its steps: `prepare` as the corpus grows, resuming early and late, and a save."""
+
+import json
+import resource
+import shutil
+import time
+from pathlib import Path
+
+from benchmarks.common import arguments, run_all, show
+from eftdist import processes
+from eftdist.data.cache import Request, prepare
+from eftdist.data.sources import find_source
+from eftdist.data.tokenizer import load_tokenizer
+from eftdist.reporter import Reporter
+from eftdist.units import show_bytes, show_count
+
+TINY = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+
+
+def measure_prepare(corpus: Path, result: Path) -> None:
+    load_tokenizer("t5")  # pays for the imports, and for a download
+    request = Request(str(corpus), None, "text", "t5", 256, True, str(corpus.with_suffix(".cache")), 2**40, 64)
+    wall, cpu = time.perf_counter(), time.process_time()
+    tokens = prepare(request, Reporter()).splits["train"].tokens
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    result.write_text(json.dumps([show_count(tokens), f"{wall:.1f} s", f"{cpu / wall:.1f}", show_bytes(memory)]))
+
+
+def preparing(data: str, out: Path) -> list[list[str]]:
+    parts, rows = find_source(data, None, "text", Reporter()).train, []
+    lines = [json.dumps({"text": text}) + "\n" for part in parts for text in part.documents()]
+    for copies in (2, 20):
+        corpus = out / f"corpus-{copies}.jsonl"
+        with corpus.open("w") as file:
+            for _ in range(copies):
+                file.writelines(lines)
+        processes.start(measure_prepare, corpus, out / "result.json", cuda=False).join()
+        rows.append(json.loads((out / "result.json").read_text()))
+    return rows
+
+
+def resuming(data: str, out: Path, late: int) -> list[list[str]]:
+    """The time from starting a run to its having taken one more step and saved."""
+    run = {"model": TINY, "data": data, "tokenizer": "bytes", "seq_len": 8, "pack": True, "batch_size": 1}
+    run |= {"steps": 2 * late, "eval_rows": 1, "nproc": 1}
+    rows = []
+    for step in (10, late):
+        run_all({out / "resumed": run | {"stop_at": step}})
+        start = time.perf_counter()
+        run_all({out / "resumed": run | {"stop_at": step + 1}})
+        rows.append([f"{step:,}", f"{time.perf_counter() - start:.2f} s"])
+    return rows
+
+
+def saving(data: str, out: Path) -> list[list[str]]:
+    run = {"model": "llama-60m", "data": data, "batch_size": 2, "steps": 9, "save_every": 4, "eval_rows": 1}
+    [summary] = run_all({out / "saved": run | {"exchange": "onebit", "nproc": 1}})
+    held, writing = (summary["save_seconds"][name] for name in ("held", "writing"))
+    return [[f"{held:.2f} s", f"{writing:.2f} s", f"{held / writing:.0%}"]]
+
+
+def main() -> None:
+    args = arguments(__doc__, steps=10_000).parse_args()
+    work = args.out / "overheads"
+    shutil.rmtree(work, ignore_errors=True)
+    work.mkdir(parents=True)
+    show(args.out / "prepare.json", ["tokens", "time", "cores in use", "peak memory"], preparing(args.data, work))
+    show(args.out / "resume.json", ["after step", "resuming"], resuming(args.data, work, args.steps))
+    show(args.out / "save.json", ["loop held", "writing", "share"], saving(args.data, work))
+
+
+if __name__ == "__main__":
+    main()
