@@ -1,15 +1,16 @@
 """The validation loss of `onebit` on four ranks, against `dense` at its own best lead.
 
 `dense` runs on one rank: the tests show that it gives the same curve on any number. `onebit` takes its default lead.
-Both take the largest learning rate at which seeds agree. At twice that, some seeds of either exchange end 5% higher
-than the rest, which would hide a gap of 0.5%.
+Both take the same learning rate, one at which seeds agree: a little higher, some seeds of either exchange end 5% above
+the rest, which would hide a gap of 0.5%. The sign limit runs at two rates, since its gap depends on the rate.
 """
 
 from statistics import mean
 
 from benchmarks.common import arguments, show, small_run, val_losses
 
-RULES = {"eftom": {"opt": "eftom", "lr": 4e-3}, "sign limit": {"opt": "eftom", "p1": 2, "p2": 0, "lr": 5e-4}}
+SIGN_LIMIT = {"opt": "eftom", "p1": 2, "p2": 0}
+RULES = [("eftom", {"opt": "eftom", "lr": 4e-3}), *(("sign limit", SIGN_LIMIT | {"lr": lr}) for lr in (7e-4, 5e-4))]
 LEADS = (0, 1, 2, 3)
 SEEDS = (0, 1, 2)
 
@@ -17,7 +18,7 @@ SEEDS = (0, 1, 2)
 def main() -> None:
     args = arguments(__doc__, steps=1000).parse_args()
     base, rows = small_run(args), []
-    for name, rule in RULES.items():
+    for name, rule in RULES:
         dense = rule | {"exchange": "dense", "nproc": 1, "precision": "fp32", "seed": 0}
         losses = val_losses(args.out, base, [dense | {"lead": lead} for lead in LEADS])
         best = {"lead": LEADS[losses.index(min(losses))]}
