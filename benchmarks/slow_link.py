@@ -1,12 +1,13 @@
 """`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
 
-The target is the final validation loss of bf16 DDP after --steps. Every contender gets its best learning rate, and the
-shortest cosine schedule (from 1 to 2 times --steps) that reaches the target. Those are found on an unshaped link, by
-the worse of two seeds, since a high rate that wins on one can fail on the next. Then each is timed on the slow link,
-and on one ten times as fast. Times leave out validation, and the first step, which compiles.
+Every contender gets its best learning rate for --steps, on an unshaped link and by the worse of two seeds, since a high
+rate that wins on one can fail on the next. The target is the validation loss at which bf16 DDP then ends. To be timed,
+all run a schedule half as long again, so that those that need more steps get there; DDP too, which it also helps. They
+run on the slow link, and on one ten times as fast. Times leave out validation, and the first step, which compiles.
 """
 
 import json
+import math
 import statistics
 from functools import partial
 from itertools import pairwise
@@ -28,10 +29,11 @@ from eftdist.train.settings import parse
 from eftdist.units import show_bit_rate, show_bytes
 
 FIRST_RATES = {"adamw": 2e-3, "eftom": 4e-3}
-STRETCHES = (1, 1.1, 1.25, 1.5, 2)
+STRETCH = 1.5
 POWERSGD_RANKS = (2, 4, 8)
 UNSHAPED = 1e11
-TOLERANCE = 1.002  # of the target: compiled and eager runs differ by about this much
+LABELS = {"onebit-eftom": "onebit, EFToM", "onebit-adamw": "onebit, AdamW", "ddp": "bf16 DDP", "zero1": "ZeRO-1"}
+LABELS |= {f"powersgd{rank}": f"PowerSGD, rank {rank}" for rank in POWERSGD_RANKS}
 
 
 def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings: Any) -> dict[str, Any]:
@@ -73,60 +75,57 @@ def tuned_rate(run: Any, name: str, steps: int) -> float:
     return best_rate(lambda lr: max(trial(run, name, lr, steps)), first)
 
 
-def shortest(run: Any, name: str, lr: float, steps: int, targets: list[float]) -> dict[str, Any]:
-    for stretch in STRETCHES:
-        length = round(steps * stretch)
-        if all(loss <= target for loss, target in zip(trial(run, name, lr, length), targets, strict=True)):
-            return {"lr": lr, "steps": length}
-    raise SystemExit(f"{name} did not reach the target in {length} steps")
+def time_to(target: float, curve: list[tuple[float, float]]) -> float:
+    """Between the two validations that straddle it; infinite if the run never gets there."""
+    for (before, higher), (after, lower) in pairwise(curve):
+        if lower <= target:
+            return before + (after - before) * (higher - target) / (higher - lower)
+    return math.inf
 
 
 def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> None:
-    with figure(path, 1, 2, (11, 4.2)) as (page, axes):
+    with figure(path, 1, 2, (11, 4.2)) as (_, axes):
         for axis, (rate, runs) in zip(axes, results.items(), strict=True):
             for index, (name, run) in enumerate(runs.items()):
-                axis.plot(*zip(*run["curve"], strict=True), label=name, marker=".", **line_style(index))
-            axis.axhline(target, color="gray", linewidth=0.8)
+                axis.plot(*zip(*run["curve"], strict=True), label=LABELS[name], **line_style(index))
+            axis.axhline(target, color="gray", linewidth=0.8, label="the target")
             axis.set(title=f"Two nodes at {show_bit_rate(rate)}", xlabel="seconds", ylabel="validation loss", xlim=0)
-        page.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+            axis.legend()
 
 
 def main() -> None:
     args = arguments(__doc__, steps=400).parse_args()
     run = partial(measure, args.out, small_run(args) | {"log_every": 10, "eval_rows": 256})
-    ddp = {"lr": tuned_rate(run, "ddp", args.steps), "steps": args.steps}
-    targets = [loss * TOLERANCE for loss in trial(run, "ddp", **ddp)]
-    target, chosen = targets[0], {"ddp": ddp, "zero1": ddp}  # one mathematics
-    for name in ("onebit-eftom", "onebit-adamw"):
-        chosen[name] = shortest(run, name, tuned_rate(run, name, args.steps), args.steps, targets)
-    lr = tuned_rate(run, f"powersgd{POWERSGD_RANKS[len(POWERSGD_RANKS) // 2]}", args.steps)
-    names = [f"powersgd{rank}" for rank in POWERSGD_RANKS]
-    powers = {name: shortest(run, name, lr, args.steps, targets) for name in names}
+    lrs = {name: tuned_rate(run, name, args.steps) for name in ("onebit-eftom", "onebit-adamw", "ddp")}
+    target = trial(run, "ddp", lrs["ddp"], args.steps)[0]
+    lrs["zero1"] = lrs["ddp"]  # one mathematics
+    powers = [f"powersgd{rank}" for rank in POWERSGD_RANKS]
+    lrs |= dict.fromkeys(powers, tuned_rate(run, powers[len(powers) // 2], args.steps))
 
     brief = partial(run, compile=True, lr=FIRST_RATES["adamw"], steps=60)
     free = {name: brief(name, UNSHAPED) for name in ("ddp", "dense-eftom", "onebit-eftom")}
     # DDP hides about half its compute behind the transfer, so this rate leaves it waiting for 90% of its step.
     slow = round(8 * free["ddp"]["bytes"] / (9.5 * free["ddp"]["step"]), -6)
+    timed = partial(run, compile=True, eval_every=20, steps=round(STRETCH * args.steps))
     results, rows = {}, []
     for rate in (slow, 10 * slow):
-
-        def time_to_target(name: str, rate: float = rate) -> float:
-            return powers[name]["steps"] * run(name, rate, compile=False, lr=lr, steps=40)["step"]
-
-        best = min(powers, key=time_to_target)
-        results[rate] = {}
-        for name, settings in (chosen | {best: powers[best]}).items():
-            result = results[rate][name] = run(name, rate, compile=True, eval_every=20, **settings)
-            reached = next((f"{time:.1f} s" for time, loss in result["curve"] if loss <= target), None)
-            ended = f"not reached: {result['loss']:.3f} at {result['curve'][-1][0]:.1f} s"
-            figures = [show_bytes(result["bytes"]), f"{result['step'] * 1e3:.1f} ms", reached or ended]
-            rows.append([show_bit_rate(rate), name, settings["lr"], settings["steps"], *figures])
-    show(args.out / "slow_link.json", ["link", "", "lr", "steps", "bytes a step", "step", f"to {target:.3f}"], rows)
+        runs = {name: timed(name, rate, lr=lr) for name, lr in lrs.items()}
+        times = {name: time_to(target, result["curve"]) for name, result in runs.items()}
+        for name, result in runs.items():
+            figures = [show_bytes(result["bytes"]), f"{result['step'] * 1e3:.1f} ms", f"{times[name]:.1f} s"]
+            rows.append([show_bit_rate(rate), LABELS[name], lrs[name], *figures, f"{result['loss']:.3f}"])
+        worse = sorted(powers, key=times.__getitem__)[1:]
+        results[rate] = {name: result for name, result in runs.items() if name not in worse}
+    header = ["link", "", "lr", "bytes a step", "step", f"to {target:.3f}", "last loss"]
+    show(args.out / "slow_link.json", header, rows)
     draw(results, target, args.out / "slow_link.png")
-    ours = results[slow]["onebit-eftom"]
     print(f"bf16 DDP waits {1 - free['ddp']['step'] / results[slow]['ddp']['step']:.0%} of its step on the slow link")
-    print(f"onebit's bytes over the time that it waits: {8 * ours['bytes'] / ours['wait'] / slow:.0%} of the link")
     print(f"unshaped, onebit's step is {free['onebit-eftom']['step'] / free['dense-eftom']['step']:.2f} of dense's")
+    # Bytes that travel during backward count in the first figure too. The second, where waiting is nearly all of a
+    # step, is a lower bound.
+    ours, crawl = results[slow]["onebit-eftom"], brief("onebit-eftom", slow / 20)
+    print(f"onebit's bytes over the time that it waits: {8 * ours['bytes'] / ours['wait'] / slow:.0%} of the link")
+    print(f"over its whole step, on a link 20 times slower: {8 * crawl['bytes'] / crawl['step'] / (slow / 20):.0%}")
 
 
 if __name__ == "__main__":
