@@ -112,7 +112,8 @@ def main() -> None:
         runs = {name: timed(name, rate, lr=lr) for name, lr in lrs.items()}
         times = {name: time_to(target, result["curve"]) for name, result in runs.items()}
         for name, result in runs.items():
-            figures = [show_bytes(result["bytes"]), f"{result['step'] * 1e3:.1f} ms", f"{times[name]:.1f} s"]
+            arrival = f"{times[name]:.1f} s" if math.isfinite(times[name]) else "not reached"
+            figures = [show_bytes(result["bytes"]), f"{result['step'] * 1e3:.1f} ms", arrival]
             rows.append([show_bit_rate(rate), LABELS[name], lrs[name], *figures, f"{result['loss']:.3f}"])
         worse = sorted(powers, key=times.__getitem__)[1:]
         results[rate] = {name: result for name, result in runs.items() if name not in worse}
