@@ -1,32 +1,36 @@
 """Validation loss of `dense`, `onebit` and `vote` on 2, 8 and 32 real ranks, on one global batch, under Signum.
 
-`dense` doesn't depend on the ranks, so it runs on one. It and `vote` (on 2 ranks) each get their best learning rate;
-`onebit` takes that of `dense`, and both look ahead by 2.
+`dense` doesn't depend on the ranks, so it runs on one, at the learning rate that is best on its worst seed. `onebit`
+takes that rate, and both look ahead by 2. `vote` is tuned on 2 ranks, and runs one seed. Much shorter runs measure
+mostly when each leaves the first plateau of the loss, which moves the result by several percent.
 """
+
+from statistics import mean
 
 from benchmarks.common import arguments, best_rate, show, small_run, val_losses
 
-FIRST_RATE = 2e-3
+FIRST_RATE = 1e-3
+SEEDS = (0, 1, 2)
 
 
 def main() -> None:
-    args = arguments(__doc__, steps=300).parse_args()
+    args = arguments(__doc__, steps=1000).parse_args()
     base = small_run(args) | {"opt": "signum", "batch_size": 32, "seq_len": 32}
 
-    def tuned(**settings: object) -> tuple[float, float]:
-        def loss_at(lr: float) -> float:
-            return val_losses(args.out, base, [settings | {"lr": lr}])[0]
+    def losses(exchange: str, lr: float, **settings: object) -> list[float]:
+        seeds = SEEDS[:1] if exchange == "vote" else SEEDS
+        return val_losses(args.out, base, [settings | {"exchange": exchange, "lr": lr, "seed": seed} for seed in seeds])
 
-        return loss_at(lr := best_rate(loss_at, FIRST_RATE)), lr
+    def cell(found: list[float]) -> str:
+        gap = mean(found) / mean(dense[: len(found)]) - 1
+        return ", ".join(f"{loss:.3f}" for loss in found) + (f" ({gap:+.2%})" if found is not dense else "")
 
-    dense, lr = tuned(exchange="dense", lead=2)
-    _, vote_lr = tuned(exchange="vote", nproc=2)
+    lr = best_rate(lambda lr: max(losses("dense", lr, lead=2)), FIRST_RATE)
+    dense = losses("dense", lr, lead=2)
+    ours = {ranks: losses("onebit", lr, nproc=ranks) for ranks in (2, 8, 32)}
+    vote_lr = best_rate(lambda lr: max(losses("vote", lr, nproc=2)), 2 * FIRST_RATE)
     print(f"lr {lr} for dense and onebit, {vote_lr} for vote", flush=True)
-    rows = []
-    for ranks in (2, 8, 32):
-        sides = [{"exchange": "onebit", "lr": lr, "nproc": ranks}, {"exchange": "vote", "lr": vote_lr, "nproc": ranks}]
-        losses = val_losses(args.out, base, sides)
-        rows.append([ranks, f"{dense:.3f}", *(f"{loss:.3f} ({loss / dense - 1:+.1%})" for loss in losses)])
+    rows = [[n, cell(dense), cell(found), cell(losses("vote", vote_lr, nproc=n))] for n, found in ours.items()]
     show(args.out / "ranks_loss.json", ["ranks", "dense", "onebit", "vote"], rows)
 
 
