@@ -9,6 +9,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 from eftdist.data import hub
@@ -39,7 +40,9 @@ class Tokenizer:
         return max(self.pipeline.get_vocab().values()) + 1
 
     def identity(self) -> str:
-        return digest([json.loads(self.pipeline.to_str()), self.end_token])
+        # tokenizers reads a unigram's scores back with the last bit of a float64 changed, so they count as float32.
+        pipeline = json.loads(self.pipeline.to_str(), parse_float=lambda score: float(np.float32(score)))
+        return digest([pipeline, self.end_token])
 
     def encode(self, documents: list[str]) -> list[list[int]]:
         """Each document's ids, closed by the end token. This uses every core."""

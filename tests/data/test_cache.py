@@ -3,12 +3,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.data.cache import Request, prepare
 from eftdist.data.rows import Rows, shuffled
-from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
+from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 
@@ -103,6 +104,16 @@ def test_each_epoch_sees_each_row_once_in_an_order_of_its_own(request_):
     assert sorted(order[:50]) == sorted(order[50:]) == list(range(50))
     assert order[:50] != order[50:] and order[:50] != sorted(order[:50])
     assert rows.of_step(1, 4, seed=1).tolist() != order[:4]
+
+
+def test_a_unigram_tokenizer_keeps_its_identity_when_saved_and_loses_it_with_other_scores(tmp_path):
+    def unigram(seed):
+        scores = np.random.default_rng(seed).uniform(-14, -2, 500).tolist()
+        pieces = [("</s>", 0.0), *((f"piece{index}", score) for index, score in enumerate(scores))]
+        return Tokenizer(tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0)), "</s>")
+
+    unigram(0).save(tmp_path)
+    assert saved_tokenizer(tmp_path).identity() == unigram(0).identity() != unigram(1).identity()
 
 
 def test_t5_tokenizes_as_transformers_does_before_and_after_export(tmp_path):
