@@ -53,7 +53,8 @@ def _draw(groups: list[Group], path: Path) -> None:
                 lines += axis.plot(*_curve(group, x, "loss"), linewidth=1.2, **line_style(index))
                 axis.plot(*_curve(group, x, "val_loss"), "o", markersize=4, color=line_style(index)["color"])
             axis.set(xlabel=label, ylabel="loss")
-            axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+            if x != "seconds":  # where half of one would read "500m"
+                axis.xaxis.set_major_formatter(EngFormatter(sep=""))
             # A run that blew up must not flatten the others.
             starts = [run.metrics[0]["loss"] or 0 for group in groups for run in group.runs if run.metrics]
             losses = [y for line in axis.lines for y in line.get_ydata()]
