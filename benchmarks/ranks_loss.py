@@ -1,8 +1,8 @@
 """Validation loss of `dense`, `onebit` and `vote` on 2, 8 and 32 real ranks, on one global batch, under Signum.
 
 `dense` doesn't depend on the ranks, so it runs on one, at the learning rate that is best on its worst seed. `onebit`
-takes that rate, and both look ahead by 2. `vote` is tuned on 2 ranks, and runs one seed. Much shorter runs measure
-mostly when each leaves the first plateau of the loss, which moves the result by several percent.
+takes that rate, and both look ahead by 2. `vote` is tuned on 2 ranks. It runs one seed, as do the 32 ranks, which are
+slow on a few cores.
 """
 
 from statistics import mean
@@ -18,7 +18,7 @@ def main() -> None:
     base = small_run(args) | {"opt": "signum", "batch_size": 32, "seq_len": 32}
 
     def losses(exchange: str, lr: float, **settings: object) -> list[float]:
-        seeds = SEEDS[:1] if exchange == "vote" else SEEDS
+        seeds = SEEDS[:1] if exchange == "vote" or settings.get("nproc") == 32 else SEEDS
         return val_losses(args.out, base, [settings | {"exchange": exchange, "lr": lr, "seed": seed} for seed in seeds])
 
     def cell(found: list[float]) -> str:
