@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import tokenizers
@@ -82,6 +83,15 @@ def best_rate(loss_at: Callable[[float], float], first: float) -> float:
         losses |= {rung: loss_at(rate(rung)) for rung in untried}
         best = min(losses, key=losses.__getitem__)
     return rate(best)
+
+
+def show_losses(losses: list[float]) -> str:
+    return ", ".join(f"{loss:.3f}" for loss in losses)
+
+
+def show_gap(losses: list[float], baseline: list[float]) -> str:
+    """Between the means of the same seeds: `losses` may have only the first of the baseline's."""
+    return f"{mean(losses) / mean(baseline[: len(losses)]) - 1:+.2%}"
 
 
 def show(out: Path, header: list[str], rows: list[list[Any]]) -> None:

@@ -5,9 +5,7 @@ Both take the same learning rate, one at which seeds agree: a little higher, som
 the rest, which would hide a gap of 0.5%. The sign limit runs at two rates, since its gap depends on the rate.
 """
 
-from statistics import mean
-
-from benchmarks.common import arguments, show, small_run, val_losses
+from benchmarks.common import arguments, show, show_gap, show_losses, small_run, val_losses
 
 SIGN_LIMIT = {"opt": "eftom", "p1": 2, "p2": 0}
 RULES = [("eftom", {"opt": "eftom", "lr": 4e-3}), *(("sign limit", SIGN_LIMIT | {"lr": lr}) for lr in (7e-4, 5e-4))]
@@ -29,9 +27,8 @@ def main() -> None:
                 val_losses(args.out, base, [side | {"precision": precision, "seed": seed} for seed in SEEDS])
                 for side in (dense | best, onebit)
             ]
-            shown = [", ".join(f"{loss:.3f}" for loss in side) for side in results]
-            gap = f"{mean(results[1]) / mean(results[0]) - 1:+.2%}"
-            rows.append([name, precision, rule["lr"], best["lead"], *shown, gap])
+            gap = show_gap(results[1], results[0])
+            rows.append([name, precision, rule["lr"], best["lead"], *map(show_losses, results), gap])
             print(rows[-1], flush=True)
     show(args.out / "onebit_loss.json", ["rule", "precision", "lr", "dense's lead", "dense", "onebit", "gap"], rows)
 

@@ -5,9 +5,7 @@ takes that rate, and both look ahead by 2. `vote` is tuned on 2 ranks. It runs o
 slow on a few cores.
 """
 
-from statistics import mean
-
-from benchmarks.common import arguments, best_rate, show, small_run, val_losses
+from benchmarks.common import arguments, best_rate, show, show_gap, show_losses, small_run, val_losses
 
 FIRST_RATE = 1e-3
 SEEDS = (0, 1, 2)
@@ -22,15 +20,14 @@ def main() -> None:
         return val_losses(args.out, base, [settings | {"exchange": exchange, "lr": lr, "seed": seed} for seed in seeds])
 
     def cell(found: list[float]) -> str:
-        gap = mean(found) / mean(dense[: len(found)]) - 1
-        return ", ".join(f"{loss:.3f}" for loss in found) + (f" ({gap:+.2%})" if found is not dense else "")
+        return f"{show_losses(found)} ({show_gap(found, dense)})"
 
     lr = best_rate(lambda lr: max(losses("dense", lr, lead=2)), FIRST_RATE)
     dense = losses("dense", lr, lead=2)
     ours = {ranks: losses("onebit", lr, nproc=ranks) for ranks in (2, 8, 32)}
     vote_lr = best_rate(lambda lr: max(losses("vote", lr, nproc=2)), 2 * FIRST_RATE)
     print(f"lr {lr} for dense and onebit, {vote_lr} for vote", flush=True)
-    rows = [[n, cell(dense), cell(found), cell(losses("vote", vote_lr, nproc=n))] for n, found in ours.items()]
+    rows = [[n, show_losses(dense), cell(found), cell(losses("vote", vote_lr, nproc=n))] for n, found in ours.items()]
     show(args.out / "ranks_loss.json", ["ranks", "dense", "onebit", "vote"], rows)
 
 
