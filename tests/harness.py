@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 REPOSITORY = Path(__file__).parent.parent
+FIXTURES = REPOSITORY / "tests" / "fixtures"
 C4 = REPOSITORY.parent / "shared" / "c4" / "en"
 needs_c4 = pytest.mark.skipif(not C4.is_dir(), reason="needs the C4 sample in ../shared/c4")
 
