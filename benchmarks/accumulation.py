@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from benchmarks.common import arguments, show, small_run
+from eftdist.cluster.hardware import probe
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import parse
+from eftdist.models.forward import FastLoss
+from eftdist.models.weights import build_model
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
-from eftdist.train.config import resolve
-from eftdist.train.forward import FastLoss
-from eftdist.train.hardware import probe
 from eftdist.train.job import make_job
-from eftdist.train.model import build_model
-from eftdist.train.settings import parse
 
 
 def main() -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import tokenizers
 
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster.hardware import probe
+from eftdist.config.settings import parse
 from eftdist.data.sources import find_source
 from eftdist.experiments.runner import last_words, start_run
 from eftdist.reporter import Reporter
-from eftdist.train.hardware import probe
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import parse
 
 SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2, "num_hidden_layers": 2}
 VOCABULARY = 1024

@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 from benchmarks.common import arguments, small_run
+from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cli.view import View
 from eftdist.experiments.grid import Point
 from eftdist.experiments.report import report
 from eftdist.experiments.sweep import sweep
 from eftdist.reporter import Reporter
-from eftdist.train.run_folder import RunFolder
 
 FIRST_RATES = {
     "eft": 8e-3, "eftom": 4e-3, "peftom": 0.2, "signsgd": 2e-3, "signum": 1e-3, "fxts": 0.2, "sgd": 0.3, "sgdm": 0.05,

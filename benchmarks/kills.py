@@ -10,10 +10,10 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks.common import SMALL
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster.hardware import probe
+from eftdist.config.settings import parse
 from eftdist.experiments.runner import last_words, start_run
-from eftdist.train.hardware import probe
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import parse
 
 MODES = [{"exchange": "dense"}, {"exchange": "onebit", "precision": "bf16"}, {"exchange": "vote", "opt": "signum"}]
 RUN = {"model": SMALL, "data": "builtin", "tokenizer": "bytes", "seq_len": 32, "batch_size": 6, "steps": 150}

@@ -14,15 +14,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
+from eftdist.engines.zero import import_deepspeed
 from eftdist.experiments import network
+from eftdist.models.forward import FastLoss
+from eftdist.models.weights import build_model
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher, MicroBatch
 from eftdist.train.evaluate import summed_loss
-from eftdist.train.forward import FastLoss
 from eftdist.train.job import Job
-from eftdist.train.model import build_model
 from eftdist.train.schedule import learning_rate
-from eftdist.train.zero import import_deepspeed
 
 
 class Loss(torch.nn.Module):

@@ -17,15 +17,15 @@ from typing import Any
 from benchmarks import link_peers
 from benchmarks.common import arguments, best_rate, show, small_run
 from eftdist import processes
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster.hardware import probe
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import parse
 from eftdist.experiments.figures import figure, line_style
 from eftdist.experiments.network import Network
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.reporter import Reporter
-from eftdist.train.config import resolve
-from eftdist.train.hardware import probe
 from eftdist.train.job import make_job
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import parse
 from eftdist.units import show_bit_rate, show_bytes
 
 FIRST_RATES = {"adamw": 2e-3, "eftom": 4e-3}

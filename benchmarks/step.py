@@ -17,18 +17,18 @@ import torch
 
 from benchmarks.common import show
 from eftdist import processes
+from eftdist.cluster.hardware import peak_memory, probe
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import parse
+from eftdist.engines.plan import Plan
+from eftdist.engines.sharded import ShardedEngine
 from eftdist.exchange import ShardedOptimizer
+from eftdist.models.shapes import shape_of
+from eftdist.models.weights import build_model, llama_config
 from eftdist.optim import EFToM
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
-from eftdist.train.config import resolve
-from eftdist.train.engine import ShardedEngine
-from eftdist.train.hardware import peak_memory, probe
 from eftdist.train.job import Job, make_job
-from eftdist.train.model import build_model, llama_config
-from eftdist.train.plan import Plan
-from eftdist.train.settings import parse
-from eftdist.train.shapes import shape_of
 from eftdist.units import show_bytes
 
 

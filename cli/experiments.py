@@ -7,8 +7,8 @@ import typer
 
 from eftdist.cli.options import Config, with_settings
 from eftdist.cli.view import View
+from eftdist.config.settings import FIELDS, parse, setting_name
 from eftdist.errors import BadInput, unknown
-from eftdist.train.settings import FIELDS, parse, setting_name
 from eftdist.units import parse_bit_rate
 
 _PLACEMENT = ("out", "resume", "nodes", "node_rank", "master_addr", "master_port", "join_timeout")
@@ -93,9 +93,9 @@ def scale(
     rate, projected = _rate("--link", link) if link else None, [_rate("--project", each) for each in project.split(",")]
     if rate and (slurm or max(counts[0]) == 1):
         raise BadInput("--link shapes a link between nodes on this machine, so it needs --nodes above 1 and no --slurm")
+    from eftdist.config.overrides import read_config, refuse_code_from_files
+    from eftdist.config_files import find_config, read_mapping
     from eftdist.experiments import scale as scales
-    from eftdist.train.config_files import find_config, read_mapping
-    from eftdist.train.given import read_config, refuse_code_from_files
 
     given = flags
     if config:

@@ -10,9 +10,9 @@ import typer
 from eftdist.cli import terminal
 from eftdist.cli.options import with_settings
 from eftdist.cli.view import View
+from eftdist.config.settings import parse
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
-from eftdist.train.settings import parse
 from eftdist.units import printable
 
 Weights = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, a checkpoint or a transformers folder.")]
@@ -25,7 +25,7 @@ class _WarningsOnly(Reporter):
 
 def export(run: Weights, out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]) -> None:
     """Write a checkpoint's model as a transformers folder."""
-    from eftdist.train import checkpoints
+    from eftdist.checkpoint import format as checkpoints
 
     terminal.say(f"Exported {checkpoints.export(run, out, View())} to {out}.")
 
@@ -38,7 +38,7 @@ def evaluate(
 ) -> None:
     """Score a model: loss, perplexity and bits a byte. Settings default to the run's own."""
     values = parse(flags)
-    from eftdist.train import inference
+    from eftdist import inference
 
     with _WarningsOnly() if as_json else View() as view:
         scores = inference.evaluate(run, values, view)
@@ -60,7 +60,7 @@ def generate(
     """Continue a prompt."""
     if not 0 <= temperature < math.inf:
         raise BadInput(f"--temperature must be 0 or more, not {temperature}")
-    from eftdist.train import inference
+    from eftdist import inference
 
     text = inference.generate(run, prompt, max_new_tokens, temperature, seed, _WarningsOnly())
     typer.echo(printable(text, keep="\n\t"))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eftdist.train.settings import FIELDS, flag, parse_switch
+from eftdist.config.settings import FIELDS, flag, parse_switch
 
 Config = Annotated[
     str | None,

@@ -9,7 +9,7 @@ import typer
 from eftdist.cli import terminal
 from eftdist.cli.options import Config, with_settings
 from eftdist.cli.view import View
-from eftdist.train.settings import FIELDS, parse
+from eftdist.config.settings import FIELDS, parse
 from eftdist.units import counted, show_count
 
 DATA_FLAGS = [name for name, setting in FIELDS.items() if setting.metadata["group"] == "Data"]
@@ -25,7 +25,7 @@ def pretrain(
 ) -> None:
     """Pretrain a Llama, on one GPU, on many, or across nodes."""
     began, values = time.monotonic(), parse(flags)
-    from eftdist.train.given import given_values
+    from eftdist.config.overrides import given_values
 
     given_values(config, values)  # finds most typos before the seconds that importing torch takes
     from eftdist.train import pretrain as training
@@ -53,8 +53,8 @@ def prepare(
 ) -> None:
     """Tokenize as much of a corpus as a run needs."""
     values = parse(flags)
+    from eftdist.config.overrides import data_request, data_settings
     from eftdist.data import cache
-    from eftdist.train.given import data_request, data_settings
 
     request = data_request(data_settings(config, values))
     with View() as view:

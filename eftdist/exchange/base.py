@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from eftdist.comm.transport import Wire
 from eftdist.exchange.flat import Bucket, Flat
-from eftdist.exchange.wire import Wire
 from eftdist.optim.fusion import Function, fused
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step

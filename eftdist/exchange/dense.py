@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from eftdist.comm.codec import squared_norm
+from eftdist.comm.transport import Reduction, expect_parts, gather_parts, send_own_part
 from eftdist.exchange.base import Exchange, Settings
-from eftdist.exchange.codec import squared_norm
 from eftdist.exchange.flat import Bucket
-from eftdist.exchange.wire import Reduction, expect_parts, gather_parts, send_own_part
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from eftdist.exchange.codec import BLOCK
-from eftdist.exchange.wire import Wire
+from eftdist.comm.codec import BLOCK
+from eftdist.comm.transport import Wire
 
 
 @dataclass(frozen=True, eq=False)

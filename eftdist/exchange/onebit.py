@@ -9,11 +9,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from eftdist.comm.codec import block_keys, decode_sum, encode, squared_norm, store_rounded, without_padding
+from eftdist.comm.transport import Reduction
 from eftdist.exchange.base import Exchange, Settings
-from eftdist.exchange.codec import block_keys, decode_sum, encode, squared_norm, store_rounded, without_padding
 from eftdist.exchange.flat import Bucket
 from eftdist.exchange.packed import Mail
-from eftdist.exchange.wire import Reduction
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 

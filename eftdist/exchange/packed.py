@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from eftdist.exchange.codec import MESSAGE_BYTES
+from eftdist.comm.codec import MESSAGE_BYTES
+from eftdist.comm.transport import Transfer, Wire, expect_parts, gather_parts, send_own_part
 from eftdist.exchange.flat import Bucket, Flat
-from eftdist.exchange.wire import Transfer, Wire, expect_parts, gather_parts, send_own_part
 
 
 class Mail:

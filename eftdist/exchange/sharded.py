@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from eftdist.comm.transport import Wire
 from eftdist.exchange.base import Exchange, Settings
 from eftdist.exchange.dense import Dense
 from eftdist.exchange.flat import Flat
 from eftdist.exchange.onebit import OneBit
 from eftdist.exchange.shards import export_shard, import_shards
 from eftdist.exchange.vote import Vote
-from eftdist.exchange.wire import Wire
 from eftdist.optim.fusion import can_compile
 from eftdist.optim.optimizers import group_defaults, group_hyper
 from eftdist.optim.rules import Hyper, Rule, find_rule

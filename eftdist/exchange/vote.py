@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from eftdist.comm.codec import block_keys, decode_sum, noise, pack, scale_of, squared_norm, store_rounded
 from eftdist.exchange.base import Exchange, Settings
-from eftdist.exchange.codec import block_keys, decode_sum, noise, pack, scale_of, squared_norm, store_rounded
 from eftdist.exchange.flat import Bucket
 from eftdist.exchange.packed import Mail
 from eftdist.optim.rules import Hyper, Rule

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.errors import BadInput
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.shapes import model_label
+from eftdist.models.shapes import model_label
 
 _BY_CONTENT = ("rule", "tokenizer", "train_rows", "validation_rows")
 

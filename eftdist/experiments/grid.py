@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from eftdist.config.overrides import merge, refuse_code_from_files
+from eftdist.config.settings import parse, setting_name
+from eftdist.config_files import find_config, read_mapping
 from eftdist.errors import BadInput
 from eftdist.storage import digest
-from eftdist.train.config_files import find_config, read_mapping
-from eftdist.train.given import merge, refuse_code_from_files
-from eftdist.train.settings import parse, setting_name
 
 MAX_RUNS = 10_000
 _OWN_TO_THE_SWEEP = ("out", "resume", "nodes", "node_rank", "master_addr", "master_port")

@@ -7,20 +7,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster import hardware
+from eftdist.cluster.placement import check_batch_fits
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import Settings, parse
+from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
 from eftdist.experiments import network, projection
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.experiments.runner import shell_command
 from eftdist.experiments.scale_views import draw, tables
+from eftdist.models.shapes import flops_per_token, model_label, parameters, shape_of
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
-from eftdist.train import hardware
-from eftdist.train.config import resolve
-from eftdist.train.config_files import read_mapping
-from eftdist.train.placement import check_batch_fits
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import Settings, parse
-from eftdist.train.shapes import flops_per_token, model_label, parameters, shape_of
 
 FORMAT_VERSION = 1
 # Only speed matters here, so the runs are short and need no download. Settings that are given win.

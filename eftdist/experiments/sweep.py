@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from eftdist import processes
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster import hardware
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import parse
 from eftdist.errors import BadInput, Exit
 from eftdist.experiments.grid import Point, edges
 from eftdist.experiments.report import report
 from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
 from eftdist.reporter import Reporter
-from eftdist.train import hardware
-from eftdist.train.config import resolve
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import parse
 from eftdist.units import counted
 
 

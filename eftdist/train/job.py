@@ -6,20 +6,20 @@ from typing import Any
 
 from transformers import LlamaConfig
 
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster.hardware import Machine
+from eftdist.config.overrides import data_request
+from eftdist.config.settings import FIELDS, MATH, RULE_FILE, Settings, flag, names_where
+from eftdist.config_files import read_mapping
 from eftdist.data.cache import is_prepared, prepare
 from eftdist.data.rows import Rows
 from eftdist.data.store import Store
 from eftdist.data.tokenizer import T5_SIZE, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
+from eftdist.models.shapes import padded_vocabulary, shape_of
+from eftdist.models.weights import check_weights, llama_config
 from eftdist.reporter import Reporter
 from eftdist.storage import file_digest
-from eftdist.train.config_files import read_mapping
-from eftdist.train.given import data_request
-from eftdist.train.hardware import Machine
-from eftdist.train.model import check_weights, llama_config
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import FIELDS, MATH, RULE_FILE, Settings, flag, names_where
-from eftdist.train.shapes import padded_vocabulary, shape_of
 
 # Known by content. A path may differ between nodes and over time, and the same path may come to hold something else.
 _BY_CONTENT = {"rule": "opt", "tokenizer": "tokenizer", "train_rows": "data", "validation_rows": "val_data"}

@@ -5,12 +5,12 @@ import shutil
 import time
 from collections.abc import Callable
 
+from eftdist.checkpoint.format import MODEL_FILES, PARTIAL
 from eftdist.errors import Diverged, Exit, Failure
+from eftdist.models.weights import write_model
 from eftdist.storage import sync
-from eftdist.train.checkpoints import MODEL_FILES, PARTIAL
 from eftdist.train.diagnostics import layer_diagnostics, snapshot
 from eftdist.train.evaluate import summed_loss
-from eftdist.train.model import write_model
 from eftdist.train.schedule import learning_rate
 from eftdist.train.startup import Run
 from eftdist.units import parse_duration

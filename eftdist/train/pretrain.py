@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from eftdist import processes
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster import hardware
+from eftdist.cluster.placement import Placement, check_batch_fits, find_placement
+from eftdist.cluster.rank import Outcome, run_rank
+from eftdist.cluster.rendezvous import reserve_port, resolve_address
+from eftdist.cluster.supervisor import supervise
+from eftdist.config.overrides import given_values
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import Settings
 from eftdist.data.cache import is_prepared
 from eftdist.data.sources import find_source
+from eftdist.engines.plan import Plan
 from eftdist.errors import Exit
+from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
-from eftdist.train import hardware
-from eftdist.train.config import resolve
-from eftdist.train.given import given_values
 from eftdist.train.job import make_job, planned_vocabulary
-from eftdist.train.placement import Placement, check_batch_fits, find_placement
-from eftdist.train.plan import Plan
-from eftdist.train.rank import Outcome, run_rank
-from eftdist.train.rendezvous import reserve_port, resolve_address
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import Settings
-from eftdist.train.shapes import model_label
-from eftdist.train.supervisor import supervise
 from eftdist.units import counted, parse_duration, show_bytes, show_count, show_duration
 
 _CPU_EFFICIENCY = 0.7  # the passes' rate, against bare matrix products

@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 import eftdist
+from eftdist.cluster.hardware import peak_memory
+from eftdist.cluster.world import Team
+from eftdist.config.paper import published
+from eftdist.engines.plan import Plan
+from eftdist.engines.sharded import Engine
 from eftdist.reporter import Reporter
-from eftdist.train.engine import Engine
-from eftdist.train.hardware import peak_memory
 from eftdist.train.job import Job
-from eftdist.train.paper import published
-from eftdist.train.plan import Plan
-from eftdist.train.team import Team
 from eftdist.units import show_duration
 
 _JUDGE_NETWORK_AFTER = 5.0  # seconds of training

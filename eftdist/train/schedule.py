@@ -2,7 +2,7 @@
 
 import math
 
-from eftdist.train.settings import Settings
+from eftdist.config.settings import Settings
 
 FLOOR = 0.1  # of the peak, at the last step
 WSD_DECAY = 0.2  # of the steps after the warm-up

@@ -12,21 +12,21 @@ from accelerate import Accelerator, PartialState
 from accelerate.utils import check_cuda_p2p_ib_support
 
 import eftdist
+from eftdist.checkpoint.resume import Checkpoint, find_checkpoint
+from eftdist.checkpoint.saver import Saver
+from eftdist.cluster.placement import check_batch_fits
+from eftdist.cluster.world import Team
+from eftdist.engines.plan import Plan
+from eftdist.engines.sharded import Engine, ShardedEngine
+from eftdist.engines.zero import ZeroEngine, import_deepspeed, zero_plugin
 from eftdist.errors import BadInput
+from eftdist.models.shapes import model_label
+from eftdist.models.weights import build_model, load_weights
 from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
-from eftdist.train.engine import Engine, ShardedEngine
 from eftdist.train.job import Job, differences
-from eftdist.train.model import build_model, load_weights
-from eftdist.train.placement import check_batch_fits
-from eftdist.train.plan import Plan
 from eftdist.train.recorder import Recorder
-from eftdist.train.resume import Checkpoint, find_checkpoint
-from eftdist.train.saver import Saver
-from eftdist.train.shapes import model_label
-from eftdist.train.team import Team
-from eftdist.train.zero import ZeroEngine, import_deepspeed, zero_plugin
 from eftdist.units import counted, show_bytes, show_count
 
 # They don't change the mathematics, but they decide when the ranks talk.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from eftdist.train.team import Team
+from eftdist.cluster.world import Team
 
 _TICK = 1.0  # seconds
 _SURELY_SILENT = 3  # ticks, once a connection has broken

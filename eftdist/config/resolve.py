@@ -4,13 +4,10 @@ import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
-from eftdist.data.cache import is_prepared
-from eftdist.errors import BadInput
-from eftdist.exchange.sharded import choose_exchange, default_lead, momentum_warning
-from eftdist.optim.rules import HYPER_NAMES
-from eftdist.reporter import Reporter
-from eftdist.train.checkpoints import find_weights, saved_steps
-from eftdist.train.given import (
+from eftdist.checkpoint.format import find_weights, saved_steps
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster.hardware import Machine
+from eftdist.config.overrides import (
     Values,
     as_settings,
     given_values,
@@ -19,13 +16,16 @@ from eftdist.train.given import (
     refuse_code_from_files,
     with_prepared,
 )
-from eftdist.train.hardware import Machine
+from eftdist.config.paper import default_lr
+from eftdist.config.rule_files import load_rule, rule_settings
+from eftdist.config.settings import Settings, flag
+from eftdist.data.cache import is_prepared
+from eftdist.errors import BadInput
+from eftdist.exchange.sharded import choose_exchange, default_lead, momentum_warning
+from eftdist.models.shapes import find_model, model_label
+from eftdist.optim.rules import HYPER_NAMES
+from eftdist.reporter import Reporter
 from eftdist.train.job import check_unchanged, mathematics
-from eftdist.train.paper import default_lr
-from eftdist.train.rules import load_rule, rule_settings
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.settings import Settings, flag
-from eftdist.train.shapes import find_model, model_label
 
 
 def _from_fork(values: Values, reporter: Reporter) -> Values:

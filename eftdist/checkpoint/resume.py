@@ -6,12 +6,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from eftdist.checkpoint.format import PARTIAL, read_manifest, saved_steps, shard_file, step_folder, verify
+from eftdist.cluster.world import Team
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat
-from eftdist.train.checkpoints import PARTIAL, read_manifest, saved_steps, shard_file, step_folder, verify
 from eftdist.train.job import Job, check_unchanged
-from eftdist.train.team import Team
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from eftdist.exchange.codec import BLOCK, MESSAGE_BYTES
+from eftdist.cluster.hardware import Machine
+from eftdist.comm.codec import BLOCK, MESSAGE_BYTES
+from eftdist.config.rule_files import load_rule
+from eftdist.config.settings import Settings
 from eftdist.exchange.dense import BUCKETS_IN_FLIGHT
 from eftdist.exchange.flat import blocks_in, bucket_blocks
-from eftdist.train.forward import HEAD_CHUNK
-from eftdist.train.hardware import Machine
-from eftdist.train.rules import load_rule
-from eftdist.train.settings import Settings
-from eftdist.train.shapes import flops_per_token, parameters, shape_of
+from eftdist.models.forward import HEAD_CHUNK
+from eftdist.models.shapes import flops_per_token, parameters, shape_of
 
 PACKED_BYTES = MESSAGE_BYTES / BLOCK  # an element
 # Past this many micro-batches, rounding in a bf16 gradient buffer outgrows that of the bf16 passes themselves.

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from eftdist.data.tokenizer import copy_tokenizer
 from eftdist.errors import BadInput, gist
-from eftdist.train.shapes import Shape
+from eftdist.models.shapes import Shape
 
 WEIGHTS = "model.safetensors"
 

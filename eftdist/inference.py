@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from eftdist.checkpoint.format import find_weights
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster import hardware
+from eftdist.config.overrides import data_request, data_settings
+from eftdist.config_files import read_mapping
 from eftdist.data.cache import prepare
 from eftdist.data.rows import Rows
 from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
+from eftdist.models.forward import FastLoss
+from eftdist.models.shapes import find_model, shape_of
+from eftdist.models.weights import build_model, check_weights, llama_config, load_weights
 from eftdist.reporter import Reporter
-from eftdist.train import hardware
 from eftdist.train.batches import Batcher
-from eftdist.train.checkpoints import find_weights
-from eftdist.train.config_files import read_mapping
 from eftdist.train.evaluate import summed_loss
-from eftdist.train.forward import FastLoss
-from eftdist.train.given import data_request, data_settings
-from eftdist.train.model import build_model, check_weights, llama_config, load_weights
-from eftdist.train.run_folder import RunFolder
-from eftdist.train.shapes import find_model, shape_of
 
 _PASS_TOKENS = 4096
 _GREEDY_UP_TO = 1e-6  # a temperature; dividing by a far lower one overflows

@@ -14,16 +14,16 @@ import torch
 import torch.distributed as dist
 
 from eftdist import processes
+from eftdist.cluster.placement import Placement
+from eftdist.cluster.rendezvous import meet
+from eftdist.cluster.watchdog import Watchdog
+from eftdist.cluster.world import Team
+from eftdist.engines.plan import Plan
 from eftdist.errors import Exit, Failure, gist
 from eftdist.reporter import Reporter
 from eftdist.train.job import Job
 from eftdist.train.loop import train
-from eftdist.train.placement import Placement
-from eftdist.train.plan import Plan
-from eftdist.train.rendezvous import meet
 from eftdist.train.startup import start_run
-from eftdist.train.team import Team
-from eftdist.train.watchdog import Watchdog
 
 _LINGER = 2.5  # seconds that rank 0 keeps the store up after a failure, for the other nodes to read the cause
 

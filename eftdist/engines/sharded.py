@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from eftdist.checkpoint.format import shard_file
+from eftdist.config.rule_files import load_rule, rule_settings
+from eftdist.engines.plan import Plan
 from eftdist.exchange import ShardedOptimizer
+from eftdist.models.forward import FastLoss
+from eftdist.models.shapes import shape_of
 from eftdist.train.batches import Batch, MicroBatch
-from eftdist.train.checkpoints import shard_file
-from eftdist.train.forward import FastLoss
-from eftdist.train.plan import Plan
-from eftdist.train.rules import load_rule, rule_settings
-from eftdist.train.shapes import shape_of
 
 # Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.
 _LAUNCH_BOUND_BELOW = 2**24

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from eftdist.config.settings import RULE_FILE, Settings
 from eftdist.errors import BadInput, gist, unknown
 from eftdist.optim.rules import HYPER_NAMES, RULES, Rule
-from eftdist.train.settings import RULE_FILE, Settings
 
 
 @functools.cache

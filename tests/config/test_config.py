@@ -3,17 +3,17 @@ from dataclasses import replace
 
 import pytest
 
+from eftdist.cluster.hardware import Machine
+from eftdist.cluster.placement import find_placement
+from eftdist.config.overrides import read_config
+from eftdist.config.paper import published
+from eftdist.config.resolve import resolve
+from eftdist.config.settings import parse
+from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
+from eftdist.models.shapes import find_model
 from eftdist.reporter import Reporter
-from eftdist.train.config import resolve
-from eftdist.train.given import read_config
-from eftdist.train.hardware import Machine
-from eftdist.train.paper import published
-from eftdist.train.placement import find_placement
-from eftdist.train.plan import Plan
 from eftdist.train.schedule import learning_rate
-from eftdist.train.settings import parse
-from eftdist.train.shapes import find_model
 
 CARD = Machine(1, "RTX 4090", 24 * 10**9, True, 8, None)
 

@@ -15,12 +15,12 @@ from multiprocessing.process import BaseProcess
 import psutil
 
 from eftdist import processes
+from eftdist.cluster.placement import Placement
+from eftdist.cluster.rank import Outcome, run_rank
+from eftdist.cluster.rendezvous import reserve_port
 from eftdist.errors import Exit
 from eftdist.reporter import Reporter
 from eftdist.train.job import Job
-from eftdist.train.placement import Placement
-from eftdist.train.rank import Outcome, run_rank
-from eftdist.train.rendezvous import reserve_port
 
 _POLL = 0.2  # seconds
 _TO_TELL_OTHER_NODES = 6  # seconds that the surviving ranks get, to find and announce the cause

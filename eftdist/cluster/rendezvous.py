@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from eftdist.cluster.placement import Placement
 from eftdist.errors import BadInput, Failure
 from eftdist.reporter import Reporter
-from eftdist.train.placement import Placement
 
 _REMIND_SECONDS = 30
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from eftdist.config.settings import RULE_FILE, Settings, flag, parse
+from eftdist.config_files import find_config, read_mapping
 from eftdist.data.cache import Request, is_prepared
 from eftdist.data.sources import is_hub_id
 from eftdist.data.store import Store
 from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
-from eftdist.train.config_files import find_config, read_mapping
-from eftdist.train.settings import RULE_FILE, Settings, flag, parse
-from eftdist.train.shapes import find_model
+from eftdist.models.shapes import find_model
 
 Values = dict[str, Any]
 _NAMES = {"data": ("c4", "builtin"), "tokenizer": ("t5", "bytes")}

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from eftdist.train.placement import Placement
-from eftdist.train.rendezvous import Met, choose_interface
+from eftdist.cluster.placement import Placement
+from eftdist.cluster.rendezvous import Met, choose_interface
 
 # For a rank that is alive but stuck. One that is dead or frozen is noticed sooner, by the watchdog.
 STUCK_AFTER = timedelta(minutes=30)

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from eftdist.config.settings import parse_switch
+from eftdist.config_files import read_mapping, shipped
 from eftdist.errors import BadInput, unknown
-from eftdist.train.config_files import read_mapping, shipped
-from eftdist.train.settings import parse_switch
 from eftdist.units import parse_count, parse_number
 
 Shape = dict[str, Any]

@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import yaml
 
+from eftdist.config.settings import FREE, MATH, Settings, names_where, parse
+from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
 from eftdist.storage import read_versioned, write_json, write_text
-from eftdist.train.config_files import read_mapping
-from eftdist.train.settings import FREE, MATH, Settings, names_where, parse
 
 FORMAT_VERSION = 1
 

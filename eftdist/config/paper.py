@@ -2,10 +2,10 @@
 
 import math
 
+from eftdist.config.settings import Settings
+from eftdist.config_files import shipped
+from eftdist.models.shapes import Shape, block_parameters, shape_of
 from eftdist.optim.rules import RULES, Hyper, Rule
-from eftdist.train.config_files import shipped
-from eftdist.train.settings import Settings
-from eftdist.train.shapes import Shape, block_parameters, shape_of
 
 _OWN_RULE_LR = 1e-3
 

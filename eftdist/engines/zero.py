@@ -12,15 +12,15 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor
 
+from eftdist.checkpoint.format import shard_file
+from eftdist.config.rule_files import load_rule, rule_settings
+from eftdist.engines.plan import Plan
+from eftdist.engines.sharded import Engine
 from eftdist.exchange.sharded import judge
+from eftdist.models.forward import reference_loss
 from eftdist.optim import RuleOptimizer
 from eftdist.optim.update import sum_of_squares
 from eftdist.train.batches import Batch, MicroBatch
-from eftdist.train.checkpoints import shard_file
-from eftdist.train.engine import Engine
-from eftdist.train.forward import reference_loss
-from eftdist.train.plan import Plan
-from eftdist.train.rules import load_rule, rule_settings
 
 _TAG = "zero"
 

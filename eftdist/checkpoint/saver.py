@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eftdist.checkpoint.format import MODEL_FILES, PARTIAL, saved_steps, shard_file, step_folder, write_manifest
+from eftdist.cluster.world import Team
+from eftdist.engines.sharded import Engine
 from eftdist.errors import gist
+from eftdist.models.weights import save_tensors, write_model
 from eftdist.storage import file_digest, sync
-from eftdist.train.checkpoints import MODEL_FILES, PARTIAL, saved_steps, shard_file, step_folder, write_manifest
-from eftdist.train.engine import Engine
 from eftdist.train.job import Job
-from eftdist.train.model import save_tensors, write_model
-from eftdist.train.team import Team
 
 
 def _seal(folder: Path, names: list[str]) -> dict[str, str]:

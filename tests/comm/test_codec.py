@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eftdist.exchange.codec import block_keys, decode_sum, encode, pack, store_rounded
+from eftdist.comm.codec import block_keys, decode_sum, encode, pack, store_rounded
+from eftdist.comm.transport import Wire
 from eftdist.exchange.flat import Flat, split
 from eftdist.exchange.vote import majority
-from eftdist.exchange.wire import Wire
 from tests.reference import quantize
 
 FULL = torch.tensor([128], dtype=torch.int32)

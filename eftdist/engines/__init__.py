@@ -1,0 +1,1 @@
+"""What takes a training step: our sharded optimizer, or DeepSpeed."""
