@@ -8,6 +8,8 @@ and the number of this step, from 1. It works element by element, so it gives th
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,46 +41,63 @@ HYPER_NAMES = tuple(setting.name for setting in fields(Hyper))
 _DECAY = ("weight_decay", "coupled_decay")
 
 
+class Interval(NamedTuple):
+    low: float
+    high: float
+    ends: str = "[)"
+
+    def __contains__(self, x: Any) -> bool:
+        above = x >= self.low if self.ends[0] == "[" else x > self.low
+        return above and (x <= self.high if self.ends[1] == "]" else x < self.high)
+
+    def __str__(self) -> str:
+        return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}".replace("inf", "∞")
+
+
+_RANGES = {"p1": Interval(0, 2, "(]"), "eps": Interval(0, math.inf, "()")}
+_RANGES |= dict.fromkeys(("p2", "beta", "beta2"), Interval(0, 1))
+_RANGES |= dict.fromkeys(("c1", "c2", "lead", "weight_decay"), Interval(0, math.inf))
+
+
+def _no_sign_size(h: Hyper) -> float | None:
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """An update function, with the names of its state and of the settings that it reads."""
+    """An update function, with the names of its state, and the settings that it reads."""
 
     name: str
     function: Callable[..., Outputs]
     state: tuple[str, ...] = ()
     reads: tuple[str, ...] = HYPER_NAMES
-    defaults: Mapping[str, float] = field(default_factory=dict)
+    defaults: Mapping[str, float] = field(default_factory=dict)  # where they are not Hyper's
     # A factor for u that depends on ‖u‖ over the whole model: the one thing that shards must share.
     gain: Callable[[Tensor, Hyper], Tensor] | None = None
+    # The size of every non-zero element of u, under settings where the rule only gives signs; else None.
+    sign_size: Callable[[Hyper], float | None] = _no_sign_size
+    finite_time: bool = False  # F, or its sign limit
+    ranges: Mapping[str, Interval] | None = None  # where they are not the usual ones
 
-    def hyper(self, **given: float) -> Hyper:
-        """This rule's defaults under the given settings. Raises ValueError, with the range, for one outside it."""
-        for name in given.keys() - self.reads:
+    def hyper(self, **settings: float) -> Hyper:
+        """This rule's defaults under `settings`. Raises ValueError, with the range, for one outside it."""
+        for name in settings.keys() - self.reads:
             raise ValueError(f"{self.name} takes no {name}; it takes {', '.join(self.reads)}")
-        h = Hyper(**{**self.defaults, **given})  # type: ignore[arg-type]
-        p1_range, p2_range = (0 < h.p1 <= 2, "(0, 2]"), (0 <= h.p2 < 1, "[0, 1)")
-        if self.function is fxts:
-            p1_range, p2_range = (2 < h.p1 < math.inf, "(2, ∞)"), (1 < h.p2 < 2, "(1, 2)")
-        ranges = {"p1": p1_range, "p2": p2_range, "eps": (0 < h.eps < math.inf, "(0, ∞)")}
-        ranges |= {name: (0 <= getattr(h, name) < 1, "[0, 1)") for name in ("beta", "beta2")}
-        ranges |= {name: (0 <= getattr(h, name) < math.inf, "[0, ∞)") for name in ("c1", "c2", "lead", "weight_decay")}
-        for name, (inside, interval) in ranges.items():
-            if not inside:
+        h = Hyper(**{**self.defaults, **settings})  # type: ignore[arg-type]
+        for name, interval in {**_RANGES, **(self.ranges or {})}.items():
+            if getattr(h, name) not in interval:
                 raise ValueError(f"{name} must be in {interval} for {self.name}, not {getattr(h, name)}")
         if h.c1 == h.c2 == 0:
             raise ValueError("c1 and c2 are both 0, so no weight would move")
         return h
 
     def in_sign_limit(self, h: Hyper) -> bool:
-        if self.function in (eft, eftom, peftom):
-            return (h.p2 == 0 or h.c1 == 0) and (h.p1 == 2 or h.c2 == 0)
-        return self.function in (signsgd, signum)
+        return self.finite_time and self.sign_size(h) is not None
 
-    def sign_size(self, h: Hyper) -> float | None:
-        """The size of every non-zero element of u, for a rule that only gives signs; else None."""
-        if self.function in (signsgd, signum, lion):
-            return 1.0
-        return h.c1 + h.c2 if self.in_sign_limit(h) else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled optimizer holds its rule, and an older pickle lacks what the rule has declared since."""
+        current = RULES.get(state["name"])
+        self.__dict__.update(vars(current) if current and current.function is state["function"] else state)
 
 
 def rule(*state: str) -> Callable[[Callable[..., Outputs]], Rule]:
@@ -189,24 +208,35 @@ def lion(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
     return _average(m, g, h.beta).sign(), _average(m, g, h.beta2)
 
 
+def _force_sign_size(h: Hyper) -> float | None:
+    return h.c1 + h.c2 if (h.p2 == 0 or h.c1 == 0) and (h.p1 == 2 or h.c2 == 0) else None
+
+
+def _unit_sign_size(h: Hyper) -> float | None:
+    return 1.0
+
+
 _FORCE = ("p1", "p2", "c1", "c2", *_DECAY)
 _MOMENTUM = ("beta", "lead")
 _ADAM = (*_MOMENTUM, "beta2", "eps", *_DECAY)
+_FXTS_RANGES = {"p1": Interval(2, math.inf, "()"), "p2": Interval(1, 2, "()")}
+_force_rule = partial(Rule, sign_size=_force_sign_size, finite_time=True)
+_sign_rule = partial(Rule, sign_size=_unit_sign_size)
 
 RULES = {
     entry.name: entry
     for entry in (
-        Rule("eft", eft, (), _FORCE),
-        Rule("eftom", eftom, ("momentum",), _FORCE + _MOMENTUM),
-        Rule("peftom", peftom, ("momentum",), _FORCE + _MOMENTUM, {"p2": 0.8, "c2": 0.0}),
-        Rule("signsgd", signsgd, (), _DECAY),
-        Rule("signum", signum, ("momentum",), _MOMENTUM + _DECAY),
-        Rule("fxts", fxts, ("momentum",), _FORCE + _MOMENTUM, {"p1": 20.0, "p2": 1.98}, fxts_gain),
+        _force_rule("eft", eft, (), _FORCE),
+        _force_rule("eftom", eftom, ("momentum",), _FORCE + _MOMENTUM),
+        _force_rule("peftom", peftom, ("momentum",), _FORCE + _MOMENTUM, {"p2": 0.8, "c2": 0.0}),
+        _sign_rule("signsgd", signsgd, (), _DECAY, finite_time=True),
+        _sign_rule("signum", signum, ("momentum",), _MOMENTUM + _DECAY, finite_time=True),
+        Rule("fxts", fxts, ("momentum",), _FORCE + _MOMENTUM, {"p1": 20.0, "p2": 1.98}, fxts_gain, ranges=_FXTS_RANGES),
         Rule("sgd", sgd, (), _DECAY),
         Rule("sgdm", sgdm, ("momentum",), _MOMENTUM + _DECAY),
         Rule("adamw", adamw, ("momentum", "root"), _ADAM),
         Rule("adabelief", adabelief, ("momentum", "root"), _ADAM),
-        Rule("lion", lion, ("momentum",), ("beta", "beta2", *_DECAY), {"beta": 0.95, "beta2": 0.98}),
+        _sign_rule("lion", lion, ("momentum",), ("beta", "beta2", *_DECAY), {"beta": 0.95, "beta2": 0.98}),
     )
 }
 
