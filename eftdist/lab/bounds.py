@@ -1,12 +1,14 @@
-"""Theorems 1 to 4 and appendix F of the finite-time paper, against measurements on the logistic problem."""
+"""Theorems 1 to 4, 8 and 9 and appendix F of the finite-time paper, against measurements on the logistic problem."""
 
-import math
+from dataclasses import replace
+from itertools import groupby, product
+from operator import itemgetter
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
-from eftdist.lab.descent import iterates, path
+from eftdist.lab import discrete
 from eftdist.lab.flows import Flow, settling_times, time_bounds
 from eftdist.lab.problems import Logistic
 from eftdist.lab.results import Outcome, Table, cell, panels
@@ -30,6 +32,9 @@ DISTANCES = [10.0**power for power in range(-2, 11)]
 THRESHOLD = 1e-6
 THRESHOLDS = [1e-1, 1e-2, 1e-3, 1e-4, 1e-5]
 HORIZONS = [4**power for power in range(3, 8)]
+NEAR, FAR = 1.0, 100.0
+# At table 1's β of 0.9, the rate that theorem 8 chooses is within its own limit only after a million steps or so.
+DISCRETE = [("eft", 0.0), ("eftom", 0.5), ("eftom", 0.9), ("peftom", 0.5), ("peftom", 0.9)]
 
 
 def against_bounds(flow: Flow, problem: Logistic) -> dict[str, Any]:
@@ -49,16 +54,35 @@ def time_per_decade(flow: Flow, problem: Logistic) -> list[float]:
     return settling_times(flow, problem, starts, torch.tensor(THRESHOLDS)).diff().tolist()
 
 
-def discrete_rate(problem: Logistic, steps: int) -> dict[str, float]:
-    """Theorem 4: the least Σ|g|^(1+p2) in `steps` steps of EFT with η = 1/√(K·L·C_F), and its bound."""
-    h, start = FINITE, problem.starts([1.0])[0]
-    largest = float(problem.gradient(start).norm())  # G, since the gradient only shrinks from here
-    curvature = problem.smoothness * 2 * problem.d * ((h.c1 * largest**h.p2) ** 2 + (h.c2 * largest ** (2 - h.p1)) ** 2)
-    lr = 1 / math.sqrt(steps * curvature)
-    gradients = problem.gradient(path(iterates(problem.gradient, start, lr, "eft", p1=h.p1, p2=h.p2), steps - 1))
-    least = float(gradients.abs().pow(1 + h.p2).sum(-1).min())
-    bound = float(problem.gap(start)) / (h.c1 * lr * steps) + curvature * lr / (2 * h.c1)
-    return {"steps": steps, "lr": lr, "measured": least, "bound": bound}
+def _discrete_table(rows: list[dict[str, Any]]) -> Table:
+    lines = []
+    for (theorem, beta, distance), group in groupby(rows, itemgetter("theorem", "beta", "distance")):
+        allowed = [row for row in group if row["premise"]]
+        worst = max(row["measured"] / row["bound"] for row in allowed)
+        closed = max((row["least"] / row["closed_form"] for row in allowed if row["closed_form"]), default=None)
+        lines.append([theorem, f"{beta:g}", f"{distance:g}", *_verdict(worst), *_verdict(closed)])
+    header = ["", "β", "from", "worst ÷ bound", "within", "worst ÷ closed form as printed", "within"]
+    return Table("Theorems 4, 8 and 9: Σ|g|^(1+p2) in K steps, at the rates that each allows", header, lines)
+
+
+def _verdict(ratio: float | None) -> list[str]:
+    return ["–", ""] if ratio is None else [cell(ratio), "yes" if ratio <= 1 else "NO"]
+
+
+def _draw_discrete(rows: list[dict[str, Any]]) -> Figure:
+    figure, axes = panels(3, 2)
+    chosen = [row for row in rows if row["rate"] == "chosen" and row["beta"] <= 0.5]
+    for panel, (distance, rule) in zip(axes, product((NEAR, FAR), discrete.THEOREMS), strict=True):
+        theorem = discrete.THEOREMS[rule]
+        own = [row for row in chosen if (row["theorem"], row["distance"]) == (theorem, distance)]
+        curves = [("least", "C0o-", "least, measured"), ("closed_form", "C0--", "its closed form, as printed")]
+        curves += [] if rule == "eft" else [("measured", "C1o-", "mean, measured")]
+        for key, style, label in (*curves, ("bound", "C1--", "the bound")):
+            panel.loglog(HORIZONS, [row[key] for row in own], style, label=label)
+        title = f"{theorem.capitalize()}: {rule}, β = {own[0]['beta']:g}, from a distance of {distance:g}"
+        panel.set(title=title, xlabel="steps K, at η = 1/√(K·L·C)", ylabel="Σ|g|^(1+p2)")
+        panel.legend(fontsize=9)
+    return figure
 
 
 def draw(results: dict[str, Any]) -> Figure:
@@ -88,11 +112,20 @@ def run(seed: int) -> Outcome:
     flows = {label: against_bounds(flow, problem) for label, flow in FLOWS.items()}
     decades = {label: time_per_decade(flow, problem) for label, flow in LAST_STRETCH.items()}
     gradient_flow = settling_times(GRADIENT_FLOW, problem, problem.starts(DISTANCES), torch.tensor(THRESHOLD)).tolist()
-    rates = [discrete_rate(problem, steps) for steps in HORIZONS]
+    stepped = [
+        row
+        for rule, beta in DISCRETE
+        for row in discrete.measure(rule, replace(FINITE, beta=beta), problem, [NEAR, FAR], HORIZONS)
+    ]
+    rates = [
+        {key: row[key] for key in ("steps", "lr", "measured", "bound")}
+        for row in stepped
+        if (row["theorem"], row["distance"], row["rate"]) == ("theorem 4", NEAR, "chosen")
+    ]
 
     shown = [DISTANCES.index(distance) for distance in (1.0, 1e5, 1e10)]
     rows = [
-        [label, source, *(cell(flow["times"][i]) for i in shown), cell(ratio), "yes" if ratio <= 1 else "NO"]
+        [label, source, *(cell(flow["times"][i]) for i in shown), *_verdict(ratio)]
         for label, flow in flows.items()
         for source, ratio in flow["worst_ratio"].items()
     ]
@@ -112,7 +145,8 @@ def run(seed: int) -> Outcome:
             ["K", "lr", "measured", "bound"],
             [[str(row["steps"]), cell(row["lr"]), cell(row["measured"]), cell(row["bound"])] for row in rates],
         ),
+        _discrete_table(stepped),
     ]
     results = {"distances": DISTANCES, "thresholds": THRESHOLDS, "flows": flows, "gradient_flow": gradient_flow}
-    results |= {"time_per_decade": decades, "discrete_rate": rates}
-    return Outcome(results, tables, {"bounds": draw(results)})
+    results |= {"time_per_decade": decades, "discrete_rate": rates, "discrete": stepped}
+    return Outcome(results, tables, {"bounds": draw(results), "discrete": _draw_discrete(stepped)})

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from eftdist.lab import bounds, logistic, trajectories
+from eftdist.lab import bounds, discrete, logistic, trajectories
 from eftdist.lab.descent import first_below, iterates, path
 from eftdist.lab.flows import Flow, settling_times, time_bounds
 from eftdist.lab.problems import Logistic, Quadratic, Rosenbrock
@@ -44,7 +44,7 @@ def test_quadratic_has_the_published_spectrum():
     assert [tuple(block.unique().tolist()) for block in eigenvalues] == list(Quadratic.EIGENVALUES)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if not getattr(rule, "matrix", False)])
 def test_each_row_moves_as_the_library_optimizer_would_move_it(rule):
     problem = Logistic(0)
     starts = problem.starts([1.0, 50.0])
@@ -117,6 +117,28 @@ def test_bounds_experiment(monkeypatch):
     short, long = results["discrete_rate"]
     assert long["bound"] == pytest.approx(short["bound"] / 4)
     assert long["measured"] < short["measured"] < short["bound"]
+    allowed = [row for row in results["discrete"] if row["premise"]]
+    assert {row["theorem"] for row in allowed} == {"theorem 4", "theorem 8", "theorem 9"}
+    assert all(row["measured"] < row["bound"] for row in allowed)
+
+
+@pytest.mark.parametrize(
+    "rule, largest_lr, bound, closed_form",
+    [  # at β = 0.75, p = 1.5, c1 = 2, a gap of 3, L·C = 16, η = 0.01 and K = 25
+        ("eftom", 1 / 256, 8**1.5 * 6 + 0.16, 8**1.5 * 3 / 40 + 0.8),
+        ("peftom", 1 / 64, 8**0.5 * (1 + 0.75**1.5) * 24 + 0.04, (1 + 0.75**1.5) * (0.6 + 1.6)),
+    ],
+)
+def test_discrete_bounds_follow_the_theorems(rule, largest_lr, bound, closed_form):
+    theorem = discrete.Theorem(rule, Hyper(p1=1.5, p2=0.5, c1=2, beta=0.75), 3, 16)
+    found = (theorem.largest_lr, theorem.chosen_lr(25), theorem.bound(0.01, 25), theorem.closed_form(25))
+    assert found == pytest.approx((largest_lr, 0.05, bound, closed_form))
+
+
+def test_theorem_9s_closed_form_fails_from_afar_where_its_bound_holds():
+    with torch.inference_mode():
+        row, _ = discrete.measure("peftom", Hyper(p1=1.5, p2=0.5, beta=0.5), Logistic(0), [100.0], [4096])
+    assert row["premise"] and row["closed_form"] < row["least"] < row["measured"] < row["bound"]
 
 
 def test_logistic_keeps_the_order_of_table_1(monkeypatch):
