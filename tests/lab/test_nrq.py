@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from eftdist.lab.nrq import dynamics, experiment, studies, theory
+from eftdist.lab.nrq import crossing, dynamics, experiment, studies, theory
 from eftdist.lab.nrq.dynamics import Model
 from eftdist.lab.nrq.studies import Bench, Check
 
@@ -43,6 +43,20 @@ def test_the_printed_kramers_rate_is_twice_the_eigenvalue_in_deep_wells():
     assert theory.kramers_rate(model) / theory.decay_rates(model)[0] == pytest.approx(2, rel=0.1)
 
 
+@pytest.mark.parametrize("model", [studies.SHALLOW, crossing.turning_by(0.08), Model(eigenvalues=(1.0,) * 10)])
+def test_inverse_iteration_finds_the_first_eigenvalue(model):
+    assert theory.slowest_rate(model) == pytest.approx(theory.decay_rates(model)[0], rel=2e-3)
+
+
+@pytest.mark.parametrize("p, power", [(3, 0.5), (6, -1), (10, -3)])
+def test_the_power_of_a_small_angular_update_depends_on_the_dimension(p, power, monkeypatch):
+    model = replace(studies.SHALLOW, eigenvalues=(0.0,) + (1.0,) * (p - 1))
+    monkeypatch.setattr(crossing, "SHALLOW", model)
+    barrier = math.sqrt(p - 1) / 2
+    assert theory.small_turn_law(model) == pytest.approx((barrier, power))
+    assert crossing.fit() == (pytest.approx(power, abs=0.1), pytest.approx(barrier, rel=1e-3))
+
+
 def test_the_bound_over_time_ends_at_its_equilibrium_form():
     steps = torch.arange(0.0, 8000, 10, dtype=torch.float64)
     least = theory.least_risk(studies.SPREAD, 20.0, 0.5, steps, theory.PRINTED)
@@ -64,7 +78,7 @@ def test_sgd_and_its_sde_meet_the_theory_and_not_its_misprints(monkeypatch):
     assert [check["name"] for check in results["checks"] if not check["holds"]] == []
     for label in ("SGD", "SDE"):
         names = " ".join(check["name"] for check in results["checks"] if check["name"].startswith(label))
-        assert all(source in names for source in ("B.1.4", "C.0.3", "D.1.1", "D.3", "D.4", "E.1.1", "E.2.1"))
+        assert all(source in names for source in ("B.1.4", "C.0.3", "D.1.1", "D.3", "D.4.1", "D.4.6", "E.1.1", "E.2.1"))
     assert all(check["holds"] == ("upper bound" in check["name"]) for check in results["as_printed"])
     assert results["rules"]["eft"]["norm"] > 2 * results["rules"]["sgd"]["norm"]
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from matplotlib.figure import Figure
 
-from eftdist.lab.nrq import dynamics, studies, theory
+from eftdist.lab.nrq import crossing, dynamics, studies, theory
 from eftdist.lab.nrq.studies import AS_PRINTED, TWO_LEVELS, Bench, Check
 from eftdist.lab.results import Outcome, Table, cell, panels
 
@@ -51,17 +51,19 @@ def _table(title: str, checks: list[Check]) -> Table:
 
 
 def run(seed: int, walkers: int = 2000) -> Outcome:
+    benches = [Bench("SGD", dynamics.optimizer, walkers, seed), Bench("SDE", dynamics.sde, walkers, seed)]
+    checks, figures = [], {}
+    for bench in benches:
+        found, figures[f"nrq-{bench.label.lower()}"] = examine(bench)
+        checks += [replace(check, name=f"{bench.label}: {check.name}") for check in found]
+    found, figures["nrq-crossing"] = crossing.examine(benches)
     groups: dict[str, list[Check]] = {"checks": [], "as_printed": []}
-    figures = {}
-    for label, process in (("SGD", dynamics.optimizer), ("SDE", dynamics.sde)):
-        found, figures[f"nrq-{label.lower()}"] = examine(Bench(label, process, walkers, seed))
-        for check in found:
-            group = "as_printed" if AS_PRINTED in check.name else "checks"
-            groups[group].append(replace(check, name=f"{label}: {check.name}"))
+    for check in checks + found:
+        groups["as_printed" if AS_PRINTED in check.name else "checks"].append(check)
     rules, figures["nrq-rules"] = compare_rules(walkers // 10, seed)
     tables = [
         _table("Measured against predicted", groups["checks"]),
-        _table("Against the formulas that are out by a factor of 2, as the paper prints them", groups["as_printed"]),
+        _table("Against the formulas that have a slip, as the paper prints them", groups["as_printed"]),
         Table(
             f"Each rule in equilibrium, at lr {TWO_LEVELS.lr} and weight decay {TWO_LEVELS.decay}",
             ["rule", "‖X‖²", "angular update", "risk", "risk after E.2.1's rescaling"],

@@ -60,6 +60,13 @@ def _decay_rate(steps: Tensor, values: Tensor, high: float, low: float) -> float
     return float(-covariance[0, 1] / covariance[0, 0])
 
 
+def crossing_rate(bench: Bench, model: Model, steps: int) -> tuple[float, Tensor, Tensor]:
+    """How fast walkers that start near +e₁ forget their side; and the steps, with the mean side at each."""
+    trace = bench.simulate(model, theory.equilibrium_norm(model), 0.6, steps)
+    side = trace.cosine.sign().mean(1)
+    return _decay_rate(trace.steps, side, 0.95, 0.2), trace.steps, side
+
+
 def approach(bench: Bench, norms: Axes, risks: Axes) -> Iterator[Check]:
     """From a poor direction and too large a norm, on unequal eigenvalues."""
     model, limit, risk = SPREAD, theory.equilibrium_norm(SPREAD), 0.7
@@ -115,15 +122,14 @@ def tail(bench: Bench, tails: Axes, sides: Axes) -> Iterator[Check]:
     tails.semilogy(trace.steps, torch.exp(-second * trace.steps), "k:", label="exp(−μ₂t)")
     tails.set(title="The tail's decay (D.4)", xlabel="step", ylabel=f"|P(f < {xi}) − its limit|", ylim=(1e-3, 1.5))
 
-    trace = bench.simulate(model, norm, 0.6, 3000)
-    side = trace.cosine.sign().mean(1)
-    rate, estimate = _decay_rate(trace.steps, side, 0.95, 0.2), theory.kramers_rate(model)
+    rate, steps, side = crossing_rate(bench, model, 3000)
+    estimate = theory.kramers_rate(model)
     yield Check("rate of crossing between ±e₁, against μ₁ (D.4)", rate, "≈", first, 0.15)
     yield Check("rate of crossing between ±e₁ (D.4.4, corrected)", rate, "≈", estimate / 2, 0.25)
     yield Check(f"rate of crossing between ±e₁ (D.4.4, {AS_PRINTED})", rate, "≈", estimate, 0.25)
-    sides.semilogy(trace.steps, side, label="measured")
-    sides.semilogy(trace.steps, torch.exp(-first * trace.steps), "k:", label="exp(−μ₁t)")
-    sides.semilogy(trace.steps, torch.exp(-estimate * trace.steps), "C3--", label="D.4.4, as printed")
+    sides.semilogy(steps, side, label="measured")
+    sides.semilogy(steps, torch.exp(-first * steps), "k:", label="exp(−μ₁t)")
+    sides.semilogy(steps, torch.exp(-estimate * steps), "C3--", label="D.4.4, as printed")
     sides.set(title="Crossing between ±e₁ (D.4)", xlabel="step", ylabel="mean sign of e₁ᵀX")
 
 

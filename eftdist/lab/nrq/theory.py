@@ -99,6 +99,23 @@ def decay_rates(model: Model, cells: int = 400) -> tuple[float, float]:
     return first, second
 
 
+def slowest_rate(model: Model, cells: int = 20_000) -> float:
+    """μ₁ by inverse iteration. It sums positive terms only, so it holds where `decay_rates` gives rounding error."""
+    potential, width = _potential(model, _cells(2 * cells)[cells:]), math.pi / 2 / cells
+    log_mode = torch.zeros_like(potential)  # on θ > 0; the mode is odd
+    for _ in range(20):
+        beyond = (log_mode - potential).flip(0).logcumsumexp(0).flip(0)
+        log_mode = (potential + beyond).logcumsumexp(0)
+        growth = float(log_mode[-1])
+        log_mode = log_mode - growth
+    return angular_update(model) ** 2 / (model.p - 1) / 2 * math.exp(-growth) / width**2
+
+
+def small_turn_law(model: Model) -> tuple[float, float]:
+    """C and b of μ₁ ∝ Δ^b·exp(−C/Δ). D.4.6 has b = 1: it drops equation 187's logarithm, a factor Δ^(1 − p/2)."""
+    return 2 * _kappa(model) * angular_update(model), 2 - model.p / 2
+
+
 def kramers_rate(model: Model) -> float:
     """D.4.4's estimate of μ₁, as printed. Its lemma takes the curvature of U for that of U/2, which doubles it."""
     kappa, diffusion = _kappa(model), angular_update(model) ** 2 / (model.p - 1)
