@@ -1,6 +1,8 @@
+import copy
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import datasets
 import pytest
@@ -9,11 +11,15 @@ import torch
 from PIL import Image
 
 from eftdist.errors import BadInput, Diverged
-from eftdist.lab.vision import experiment
+from eftdist.lab.vision import experiment, flat
 from eftdist.lab.vision.images import augment, load_images
 from eftdist.lab.vision.models import model_maker
 from eftdist.lab.vision.recipes import find_recipe, tables
-from eftdist.optim.rules import RULES
+from eftdist.optim import RuleOptimizer
+from eftdist.optim.fusion import can_compile
+
+PAPERS_RULES = ("sgd", "sgdm", "signsgd", "signum", "lion", "eft", "eftom", "peftom", "fxts", "adamw", "adabelief")
+FORMAT_1 = Path(__file__).parent / "vision-format-1"  # written by release 0.1.0; never regenerate it
 
 
 def read(out):
@@ -26,7 +32,7 @@ def interrupt(line):
 
 def test_every_model_has_a_valid_recipe_and_accuracy_for_every_rule():
     for dataset, table in tables().items():
-        assert table["rules"].keys() == RULES.keys()
+        assert table["rules"].keys() == set(PAPERS_RULES)
         for rule, row in table["rules"].items():
             assert all(len(value) == len(table["models"]) for value in row.values() if isinstance(value, list))
             assert 1 <= find_recipe(dataset, table["models"][-1], rule).published <= 100
@@ -112,6 +118,42 @@ def test_a_resumed_run_ends_bit_for_bit_like_a_whole_one(tiny_model, image_folde
     assert read(resumed) == read(whole)
     ends = [safetensors.torch.load_file(out / "checkpoint.safetensors") for out in (whole, resumed)]
     torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rule, fused", [*((rule, False) for rule in PAPERS_RULES), ("peftom", True)])
+def test_the_flat_update_is_the_update_of_each_tensor(rule, fused, tiny_model, monkeypatch):
+    if fused and not can_compile(torch.device("cpu")):
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.setattr(flat, "can_compile", lambda device: fused)
+    monkeypatch.setattr(flat, "EAGER_PIECE", 100)
+    torch.manual_seed(0)
+    model = tiny_model(3)
+    model[0].bias = None  # batch norm cancels it, so its gradient is rounding error
+    twin, settings = copy.deepcopy(model), find_recipe(opt=rule).hyper
+    whole = flat.FlatOptimizer(model, rule, 1.0, fused=fused, **settings)
+    plain = RuleOptimizer(twin.parameters(), rule, 1.0, fused=False, **settings)
+    for lr in (0.01, 0.01, 0.002):
+        pixels, labels = torch.randn(6, 3, 8, 8), torch.arange(6) % 3
+        whole.step(torch.nn.functional.cross_entropy(model(pixels), labels), lr)
+        plain.zero_grad()
+        torch.nn.functional.cross_entropy(twin(pixels), labels).backward()
+        plain.param_groups[0]["lr"] = lr
+        plain.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    expected = [state | {"step": torch.tensor(3)} for state in plain.state_dict()["state"].values()]
+    torch.testing.assert_close(whole.state(), expected)
+    loaded = flat.FlatOptimizer(model, rule, 1.0, **settings)
+    loaded.load_state(expected)
+    torch.testing.assert_close(loaded.state(), expected, rtol=0, atol=0)
+
+
+def test_a_run_paused_by_the_first_release_ends_as_it_would_have(tiny_model, image_folder, tmp_path):
+    out = shutil.copytree(FORMAT_1 / "paused", tmp_path / "out")
+    experiment.run(out, print, data=image_folder, epochs=2, opt="peftom")
+    ours, theirs = (
+        safetensors.torch.load_file(path) for path in (out / "checkpoint.safetensors", FORMAT_1 / "end.safetensors")
+    )
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_a_folder_is_never_resumed_with_other_settings_images_or_a_bad_checkpoint(tiny_model, image_folder, tmp_path):

@@ -11,24 +11,25 @@ from torch import Tensor, nn
 
 from eftdist.errors import BadInput, Diverged, gist
 from eftdist.lab.results import FORMAT, write_whole
+from eftdist.lab.vision.flat import FlatOptimizer
 from eftdist.lab.vision.images import Images, augment
 from eftdist.lab.vision.recipes import Recipe
-from eftdist.optim import RuleOptimizer
 
 History = list[dict[str, float]]  # a row an epoch
 
 
-def save_checkpoint(path: Path, model: nn.Module, optimizer: RuleOptimizer, history: History) -> None:
+def save_checkpoint(path: Path, model: nn.Module, optimizer: FlatOptimizer, history: History) -> None:
     """One file, with the history as JSON in its header, so that the two cannot disagree."""
     tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    for index, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"state/{index}/{name}": torch.as_tensor(value) for name, value in state.items()}
+    for index, state in enumerate(optimizer.state()):
+        tensors |= {f"state/{index}/{name}": value for name, value in state.items()}
     header = {"format": str(FORMAT), "history": json.dumps(history)}
     write_whole(path, safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()}, header))
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizer: RuleOptimizer) -> History:
-    weights, saved = {}, optimizer.state_dict()
+def load_checkpoint(path: Path, model: nn.Module, optimizer: FlatOptimizer) -> History:
+    weights: dict[str, Tensor] = {}
+    state: dict[int, dict[str, Tensor]] = {}
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
@@ -40,11 +41,11 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: RuleOptimizer) -> H
                 if part == "model":
                     weights[name] = value
                 else:
-                    saved["state"].setdefault(int(index[0]), {})[name] = int(value) if name == "step" else value
+                    state.setdefault(int(index[0]), {})[name] = value
         model.load_state_dict(weights)
-        optimizer.load_state_dict(saved)
+        optimizer.load_state([state[index] for index in sorted(state)])
         return json.loads(header["history"])
-    except (safetensors.SafetensorError, OSError, ValueError, RuntimeError) as error:
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
         raise BadInput(f"cannot resume from {path}: {gist(error)}; move it away to start again") from None
 
 
@@ -61,16 +62,14 @@ def accuracy(model: nn.Module, images: Images, batch_size: int, device: torch.de
 
 
 def _one_epoch(
-    model: nn.Module, optimizer: RuleOptimizer, images: Images, batch_size: int, device: torch.device
+    model: nn.Module, optimizer: FlatOptimizer, lr: float, images: Images, batch_size: int, device: torch.device
 ) -> float:
     model.train()
     total = torch.zeros((), device=device)
     for rows in torch.randperm(len(images.labels)).split(batch_size):
         logits = model(_inputs(augment(images.pixels[rows]), device))
         loss = nn.functional.cross_entropy(logits, images.labels[rows].to(device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        optimizer.step(loss, lr)
         total += loss.detach() * len(rows)
     return float(total) / len(images.labels)
 
@@ -81,14 +80,14 @@ def train(
     """Yields the history so far: first what `checkpoint` held, and then after each further epoch."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model.to(device)
-    optimizer = RuleOptimizer(model.parameters(), recipe.opt, recipe.lr, fused=False, **recipe.hyper)
+    optimizer = FlatOptimizer(model, recipe.opt, recipe.lr, **recipe.hyper)
     history = load_checkpoint(checkpoint, model, optimizer) if checkpoint.exists() else []
     yield history
     for epoch in range(len(history), recipe.epochs):
         # An epoch's order and crops follow from its number, so a resumed run needs no generator's state.
         torch.manual_seed(hash((seed, epoch)) % 2**32)
-        optimizer.param_groups[0]["lr"] = lr = recipe.lr_in(epoch)
-        loss = _one_epoch(model, optimizer, images, recipe.batch_size, device)
+        lr = recipe.lr_in(epoch)
+        loss = _one_epoch(model, optimizer, lr, images, recipe.batch_size, device)
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss} in epoch {epoch + 1}; try a smaller --lr, in another --out")
         score = accuracy(model, held_out, recipe.batch_size, device)
