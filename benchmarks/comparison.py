@@ -11,8 +11,8 @@ from benchmarks.common import arguments, small_run
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cli.view import View
 from eftdist.experiments.grid import Point
-from eftdist.experiments.report import report
 from eftdist.experiments.sweep import sweep
+from eftdist.report.report import report
 from eftdist.reporter import Reporter
 
 FIRST_RATES = {

@@ -21,9 +21,9 @@ from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import probe
 from eftdist.config.resolve import resolve
 from eftdist.config.settings import parse
-from eftdist.experiments.figures import figure, line_style
 from eftdist.experiments.network import Network
 from eftdist.experiments.nodes import run_on_nodes
+from eftdist.report.figures import figure, line_style
 from eftdist.reporter import Reporter
 from eftdist.train.job import make_job
 from eftdist.units import show_bit_rate, show_bytes

@@ -29,7 +29,7 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs, finished or not: a table of losses by rule, and curves."""
-    from eftdist.experiments import report as reports
+    from eftdist.report import report as reports
 
     reports.report(runs, out, View())
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eftdist.experiments.figures import figure
+from eftdist.report.figures import figure
 from eftdist.units import show_bit_rate, show_bytes, show_count
 
 _TIMES = ("step_seconds", "compute_seconds", "wait_seconds")

@@ -13,8 +13,8 @@ from eftdist.config.resolve import resolve
 from eftdist.config.settings import parse
 from eftdist.errors import BadInput, Exit
 from eftdist.experiments.grid import Point, edges
-from eftdist.experiments.report import report
 from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
+from eftdist.report.report import report
 from eftdist.reporter import Reporter
 from eftdist.units import counted
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from matplotlib.ticker import EngFormatter
 
-from eftdist.experiments.comparison import Group, find_runs, group_runs, loss_table, marks, mismatches
-from eftdist.experiments.figures import figure, line_style
+from eftdist.report.comparison import Group, find_runs, group_runs, loss_table, marks, mismatches
+from eftdist.report.figures import figure, line_style
 from eftdist.reporter import Reporter
 from eftdist.units import printable
 
