@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from eftdist.config.settings import FIELDS, flag, parse_switch
+from eftdist.config.settings import FIELDS, flag
+from eftdist.units import parse_switch
 
 Config = Annotated[
     str | None,

@@ -25,19 +25,19 @@ def pretrain(
 ) -> None:
     """Pretrain a Llama, on one GPU, on many, or across nodes."""
     began, values = time.monotonic(), parse(flags)
-    from eftdist.config.overrides import given_values
+    from eftdist.config.overrides import Overrides
 
-    given_values(config, values)  # finds most typos before the seconds that importing torch takes
+    overrides = Overrides.read(config, values)  # finds most typos before the seconds that importing torch takes
     from eftdist.train import pretrain as training
 
     if dry_run:
-        training.dry_run(config, values, View())
+        training.dry_run(overrides, View())
         return
     with View() as view:
-        outcome = training.pretrain(config, values, view, began)
-    if outcome.message:
-        terminal.error(outcome.message)
-    raise typer.Exit(outcome.code)
+        status = training.pretrain(overrides, view, began)
+    if status.message:
+        terminal.error(status.message)
+    raise typer.Exit(status.code)
 
 
 @with_settings([*DATA_FLAGS, "steps", "tokens", "batch_size", "eval_rows"])

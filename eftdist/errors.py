@@ -1,6 +1,7 @@
 """Failures that a user can act on, and the exit code of each."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -38,3 +39,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
 def gist(error: BaseException) -> str:
     """A library's error as one short line."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def require_package(name: str, asked_by: str) -> None:
+    if not importlib.util.find_spec(name):
+        raise BadInput(f"{asked_by} needs a package that is not installed: pip install {name}")

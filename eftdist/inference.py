@@ -21,8 +21,7 @@ from eftdist.models.forward import FastLoss
 from eftdist.models.shapes import find_model, shape_of
 from eftdist.models.weights import build_model, check_weights, llama_config, load_weights
 from eftdist.reporter import Reporter
-from eftdist.train.batches import Batcher
-from eftdist.train.evaluate import summed_loss
+from eftdist.train.batches import Batcher, summed_loss
 
 _PASS_TOKENS = 4096
 _GREEDY_UP_TO = 1e-6  # a temperature; dividing by a far lower one overflows

@@ -29,6 +29,13 @@ def parse_count(value: object) -> int:
     raise ValueError("a whole number such as 30000, 30_000 or 30k")
 
 
+def parse_switch(value: object) -> bool:
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if _tidy(value) not in words:
+        raise ValueError("true or false")
+    return words[_tidy(value)]
+
+
 def parse_duration(value: object) -> float:
     """Seconds. A bare number is refused: Slurm would take it for minutes, and most programs for seconds."""
     text = _tidy(value).replace(" ", "")

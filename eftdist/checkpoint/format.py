@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat, digest, file_digest, read_versioned, require_unused, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial"
 # With these, every checkpoint is a transformers folder too.
@@ -50,6 +51,33 @@ def verify(folder: Path, manifest: dict[str, Any], names: Iterable[str]) -> None
             raise BadInput(f"{folder / name} is missing")
         if file_digest(folder / name) != manifest["files"][name]:
             raise BadInput(f"{folder / name} is damaged")
+
+
+def newest_manifest(checkpoints: Path) -> dict[str, Any]:
+    """That of the newest checkpoint whose own is sound; else empty."""
+    for folder in reversed(saved_steps(checkpoints).values()):
+        with _unless_damaged():
+            return read_manifest(folder)
+    return {}
+
+
+def newest_with(checkpoints: Path, names: Iterable[str]) -> Path | None:
+    """The newest checkpoint in which these files are sound."""
+    for folder in reversed(saved_steps(checkpoints).values()):
+        with _unless_damaged():
+            verify(folder, read_manifest(folder), names)
+            return folder
+    return None
+
+
+@contextmanager
+def _unless_damaged() -> Iterator[None]:
+    try:
+        yield
+    except NewerFormat:
+        raise
+    except BadInput:
+        pass
 
 
 def find_weights(path: Path, reporter: Reporter) -> Path:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.checkpoint.format import PARTIAL, read_manifest, saved_steps, shard_file, step_folder, verify
-from eftdist.cluster.world import Team
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.cluster.world import World
+from eftdist.config.identity import Identity, check_unchanged
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat
-from eftdist.train.job import Job, check_unchanged
 
 
 @dataclass(frozen=True)
@@ -22,30 +23,39 @@ class Checkpoint:
     shards: list[int]  # the ranks whose files are on this disk
 
 
-def _inspect(job: Job, team: Team, writes: bool, folder: Path) -> tuple[str | None, str | None]:
+@dataclass(frozen=True)
+class Wanted:
+    """What a checkpoint must fit."""
+
+    folder: RunFolder
+    identity: Identity
+    bound_to_ranks: str | None  # what, if anything, needs as many ranks as saved
+    writes: bool  # this rank keeps the run's folder on its disk
+
+
+def _inspect(wanted: Wanted, world: World, folder: Path) -> tuple[str | None, str | None]:
     """Why this rank must refuse to resume at all, and why it cannot use this one checkpoint."""
     try:
         manifest = read_manifest(folder)
     except BadInput as error:
         return (str(error), None) if isinstance(error, NewerFormat) else (None, str(error))
-    ranks, s = manifest["ranks"], job.settings
+    ranks = manifest["ranks"]
     shards = [shard_file(rank) for rank in range(ranks)]
     try:
-        check_unchanged(manifest["identity"], job.identity, job.folder.path)
+        check_unchanged(manifest["identity"], wanted.identity, wanted.folder.path)
     except BadInput as error:
         return str(error), None
-    if ranks != team.size and (s.exchange == "vote" or s.engine == "deepspeed"):
-        what = "--exchange vote" if s.exchange == "vote" else "DeepSpeed"
-        return f"{what} resumes on the {ranks} ranks that saved, not on {team.size}. --fork-from takes any.", None
+    if ranks != world.size and (what := wanted.bound_to_ranks):
+        return f"{what} resumes on the {ranks} ranks that saved, not on {world.size}. --fork-from takes any.", None
     missing = [name for name in shards if not (folder / name).exists()]
-    if ranks != team.size and missing:
+    if ranks != world.size and missing:
         return (
-            f"going from {ranks} ranks to {team.size} needs every node's rank files: copy {missing[0]} to {folder}",
+            f"going from {ranks} ranks to {world.size} needs every node's rank files: copy {missing[0]} to {folder}",
             None,
         )
     try:
-        verify(folder, manifest, [shards[team.rank]] if ranks == team.size else shards)
-        verify(folder, manifest, manifest["files"].keys() - set(shards) if writes else ())
+        verify(folder, manifest, [shards[world.rank]] if ranks == world.size else shards)
+        verify(folder, manifest, manifest["files"].keys() - set(shards) if wanted.writes else ())
     except BadInput as error:
         return None, str(error)
     return None, None
@@ -64,26 +74,31 @@ def _tidy(checkpoints: Path, step: int) -> None:
             folder.rename(next(name for name in names if not name.exists()))
 
 
-def find_checkpoint(job: Job, team: Team, writes: bool, reporter: Reporter) -> Checkpoint | None:
-    checkpoints = job.folder.checkpoints
+def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpoint | None:
+    checkpoints = wanted.folder.checkpoints
     named = saved_steps(checkpoints)
     chosen, problems = 0, []
-    for step in sorted({step for steps in team.gather(list(named)) for step in steps}, reverse=True):
-        verdicts = team.gather(_inspect(job, team, writes, named.get(step, step_folder(checkpoints, step, PARTIAL))))
+    for step in sorted({step for steps in world.gather(list(named)) for step in steps}, reverse=True):
+        verdicts = world.gather(_inspect(wanted, world, named.get(step, step_folder(checkpoints, step, PARTIAL))))
         for refusal in (refusal for refusal, _ in verdicts if refusal):
             raise BadInput(refusal)
-        found = [f"{problem} ({team.name(rank)})" for rank, (_, problem) in enumerate(verdicts) if problem]
+        found = [f"{problem} ({world.name(rank)})" for rank, (_, problem) in enumerate(verdicts) if problem]
         if not found:
             chosen = step
             break
         problems.append(found[0])
     if problems and not chosen:
-        raise BadInput(f"no checkpoint of {job.folder.path} can be used: {problems[0]}")
+        raise BadInput(f"no checkpoint of {wanted.folder.path} can be used: {problems[0]}")
+    if not chosen and any(world.gather(wanted.folder.has_saved())):
+        raise BadInput(
+            f"the run in {wanted.folder.path} has saved before, but {checkpoints} holds no checkpoint. "
+            "Put them back, or choose another --out to start again."
+        )
     for problem in problems:
         reporter.warn(f"{problem}; falling back to step {chosen}")
-    if writes:
+    if wanted.writes:
         _tidy(checkpoints, chosen)
-    team.gather(None)
+    world.gather(None)
     if not chosen:
         return None
     folder = step_folder(checkpoints, chosen)

@@ -1,7 +1,6 @@
 """A run's folder: its settings, metrics and summary. docs/formats.md describes it."""
 
 import fcntl
-import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +8,20 @@ from typing import IO, Any
 
 import yaml
 
+from eftdist.checkpoint.format import newest_manifest, saved_steps
+from eftdist.checkpoint.metrics_log import Record, read_metrics
 from eftdist.config.settings import FREE, MATH, Settings, names_where, parse
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
-from eftdist.storage import read_versioned, write_json, write_text
+from eftdist.storage import NewerFormat, read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
+_RESOLVED = {"model", "opt", "lr", "tokenizer", "exchange", "precision", "warmup"}  # in every run's config.yaml
+
+
+def stored_form(settings: Settings) -> dict[str, Any]:
+    values = {name: getattr(settings, name) for name in names_where(MATH, FREE)} | {"eval_at": [*settings.eval_at]}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,16 @@ class RunFolder:
         return self.path / "model"
 
     @property
-    def _metrics(self) -> Path:
+    def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
 
     def check_usable(self, resume: bool) -> None:
         """A folder may hold other things, such as a job's log, but nothing that a run would write over."""
         if self.path.exists() and not self.path.is_dir():
             raise BadInput(f"--out {self.path} is not a folder")
-        ours = (self.config, self._metrics, self.path / "summary.json", self.checkpoints, self.model)
+        ours = (self.config, self.metrics_file, self.path / "summary.json", self.checkpoints, self.model)
         taken = [path.name for path in ours if path.exists()]
-        if taken and not self.config.exists():
+        if taken and not self.config.exists() and not saved_steps(self.checkpoints):
             raise BadInput(f"{self.path} has a {taken[0]} but is no run's folder. Choose another --out.")
         if taken and not resume:
             raise BadInput(f"{self.path} already holds a run. Go on with --resume, or choose another --out.")
@@ -61,41 +68,46 @@ class RunFolder:
         raise BadInput(f"another run is using {self.path}")
 
     def stored_settings(self) -> dict[str, Any] | None:
-        if not self.config.is_file():
+        """Of config.yaml or, where that is gone or damaged, of the newest checkpoint."""
+        try:
+            stored = parse(read_mapping(self.config), str(self.config))
+            if not stored.keys() >= _RESOLVED:
+                raise BadInput(f"{self.config} was not written by a run. Choose another --out.")
+            return stored
+        except BadInput:
+            if copy := newest_manifest(self.checkpoints).get("settings"):
+                return parse(copy, str(self.checkpoints))
+            if self.config.exists():
+                raise
             return None
-        stored = parse(read_mapping(self.config), str(self.config))
-        if not stored.keys() >= {"model", "opt", "lr", "tokenizer", "exchange", "precision", "warmup"}:
-            raise BadInput(f"{self.config} was not written by a run. Choose another --out.")
-        return stored
 
     def write_settings(self, settings: Settings) -> None:
-        values = {name: getattr(settings, name) for name in names_where(MATH, FREE)} | {"eval_at": [*settings.eval_at]}
-        kept = {name: value for name, value in values.items() if value is not None}
-        write_text(self.config, yaml.safe_dump(kept, sort_keys=False, default_flow_style=None, allow_unicode=True))
+        text = yaml.safe_dump(stored_form(settings), sort_keys=False, default_flow_style=None, allow_unicode=True)
+        write_text(self.config, text)
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """The whole lines. The last may be cut short, by a crash or because it is being written."""
-        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
-        records = []
-        for number, line in enumerate(lines, 1):
-            try:
-                records += [json.loads(line)] if line.strip() else []
-            except ValueError as error:
-                raise BadInput(f"{self._metrics} is damaged at line {number}. Remove that line.") from error
-        return records
-
-    def open_metrics(self, through_step: int) -> IO[str]:
-        """For appending, after cutting off the steps that are about to be run again."""
-        kept = [record for record in self.metrics() if record["step"] <= through_step]
-        write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
-        return self._metrics.open("a", buffering=1, encoding="utf-8")
+    def metrics(self) -> list[Record]:
+        return read_metrics(self.metrics_file)
 
     def summary(self) -> dict[str, Any]:
-        path = self.path / "summary.json"
-        return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+        """Empty where it is missing or damaged: a run writes it anew."""
+        try:
+            summary = read_versioned(self.path / "summary.json", FORMAT_VERSION)
+        except NewerFormat:
+            raise
+        except (BadInput, FileNotFoundError, NotADirectoryError):
+            return {}
+        return summary if summary.keys() >= {"status", "step", "identity"} else {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION} | summary)
 
     def finished(self) -> bool:
         return self.summary().get("status") == "done" and self.model.is_dir()
+
+    def finished_note(self) -> str:
+        return f"{self.path} has finished. The model is in {self.model}."
+
+    def has_saved(self) -> bool:
+        """Whether the run once had a checkpoint, by what it left outside checkpoints/."""
+        summary = self.summary()
+        return self.model.exists() or bool(summary.get("saved_step")) or summary.get("status") in ("paused", "done")

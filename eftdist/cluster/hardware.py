@@ -23,16 +23,31 @@ class Machine:
     bf16: bool  # in hardware, on every card
     cores: int
     peak_flops: float | None  # of one card
+    host_memory: int = 0  # bytes; 0 where it is not known
+
+    def peak(self, precision: str) -> float | None:
+        """FLOP/s of one card in a run's precision, where that is known."""
+        return self.peak_flops
 
 
 def probe() -> Machine:
     cores = len(os.sched_getaffinity(0))
     if not torch.cuda.is_available():
-        return Machine(0, f"CPU, {cores} cores", psutil.virtual_memory().total, False, cores, None)
+        return Machine(
+            0, f"CPU, {cores} cores", psutil.virtual_memory().total, False, cores, None, psutil.virtual_memory().total
+        )
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     peak = next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in cards[0].name), None)
     bf16 = all(card.major >= 8 for card in cards)
-    return Machine(len(cards), cards[0].name, min(card.total_memory for card in cards), bf16, cores, peak)
+    return Machine(
+        len(cards),
+        cards[0].name,
+        min(card.total_memory for card in cards),
+        bf16,
+        cores,
+        peak,
+        psutil.virtual_memory().total,
+    )
 
 
 def core_flops() -> float:

@@ -20,7 +20,7 @@ _REMIND_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Met:
+class Rendezvous:
     store: Any  # a dist.Store, whose annotations lack clone()
     rank: int
     size: int
@@ -92,7 +92,7 @@ def _roll_call(store: dist.Store, placement: Placement, ip: str, deadline: float
 
 def meet(
     placement: Placement, local_rank: int, listener: socket.socket | None, seconds: float, reporter: Reporter
-) -> Met:
+) -> Rendezvous:
     deadline, timeout = time.monotonic() + seconds, timedelta(seconds=max(seconds, 30))
     ip = resolve_address(placement.address)
     if placement.local_rank is not None:
@@ -100,7 +100,7 @@ def meet(
         store = dist.PrefixStore(f"eftdist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         if rank == size - 1:
             store.set("ip", ip)
-        return Met(store, rank, size, store.get("ip").decode())
+        return Rendezvous(store, rank, size, store.get("ip").decode())
 
     host = "127.0.0.1" if placement.node == 0 else ip
 
@@ -121,4 +121,4 @@ def meet(
         raise Failure(f"another process has joined as node {placement.node}. Give each node its own --node-rank.")
     nodes = _roll_call(store, placement, ip, deadline, reporter)
     counts = [node["ranks"] for node in nodes]
-    return Met(store, sum(counts[: placement.node]) + local_rank, sum(counts), nodes[-1]["ip"])
+    return Rendezvous(store, sum(counts[: placement.node]) + local_rank, sum(counts), nodes[-1]["ip"])

@@ -5,6 +5,7 @@ torchrun would give them only 30 s to save, exit 1 after a clean pause, and leav
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import socket
 import time
@@ -15,12 +16,10 @@ from multiprocessing.process import BaseProcess
 import psutil
 
 from eftdist import processes
-from eftdist.cluster.placement import Placement
-from eftdist.cluster.rank import Outcome, run_rank
+from eftdist.cluster.rank import ExitStatus, Launch, run_rank
 from eftdist.cluster.rendezvous import reserve_port
 from eftdist.errors import Exit
 from eftdist.reporter import Reporter
-from eftdist.train.job import Job
 
 _POLL = 0.2  # seconds
 _TO_TELL_OTHER_NODES = 6  # seconds that the surviving ranks get, to find and announce the cause
@@ -28,25 +27,23 @@ _RESTART_PAUSE = 8  # seconds, for the other nodes to give up the old meeting
 
 
 def _rank_process(
-    job: Job,
-    placement: Placement,
+    launch: Launch,
     local_rank: int,
     listener: socket.socket | None,
-    began: float,
     reporter: Reporter,
     pipe: Connection,
 ) -> None:
     if listener and local_rank:
         listener.close()
-    run_rank(job, placement, local_rank, None if local_rank else listener, began, reporter, pipe.send)
+    run_rank(launch, local_rank, None if local_rank else listener, reporter, pipe.send)
 
 
 class _Attempt:
-    def __init__(self, job: Job, placement: Placement, began: float, reporter: Reporter) -> None:
-        self._job, self._placement, self._reporter = job, placement, reporter
+    def __init__(self, launch: Launch, reporter: Reporter) -> None:
+        self._launch, placement = launch, launch.placement
         self._ranks: list[BaseProcess] = []
         self._pipes: list[Connection] = []
-        self._outcomes: dict[int, Outcome] = {}  # in the order they came
+        self._statuses: dict[int, ExitStatus] = {}  # in the order they came
         self._frozen_polls: dict[int, int] = {}
         self._interrupts = 0
         self.pausing = False
@@ -55,8 +52,8 @@ class _Attempt:
         with listener or contextlib.nullcontext():
             for local_rank in range(placement.local_ranks):
                 reader, writer = multiprocessing.Pipe(duplex=False)
-                arguments = (job, placement, local_rank, listener, began, reporter, writer)
-                self._ranks.append(processes.start(_rank_process, *arguments, cuda=job.machine.gpus > 0))
+                arguments = (replace(launch, placement=placement), local_rank, listener, reporter, writer)
+                self._ranks.append(processes.start(_rank_process, *arguments, cuda=launch.machine.gpus > 0))
                 self._pipes.append(reader)
                 writer.close()
 
@@ -67,10 +64,10 @@ class _Attempt:
             rank.kill() if self._interrupts > 1 else rank.terminate()
 
     def _name(self, index: int) -> str:
-        placement = self._placement
+        placement = self._launch.placement
         return f"rank {index}" if placement.nodes == 1 else f"local rank {index} on node {placement.node}"
 
-    def _outcome(self, index: int) -> Outcome | None:
+    def _status(self, index: int) -> ExitStatus | None:
         rank = self._ranks[index]
         alive = rank.is_alive()
         with contextlib.suppress(EOFError):
@@ -80,44 +77,59 @@ class _Attempt:
             frozen = psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED
             self._frozen_polls[index] = (self._frozen_polls.get(index, 0) + 1) * frozen
             seconds = self._frozen_polls[index] * _POLL
-            too_long = seconds > self._job.settings.rank_timeout
-            return Outcome(Exit.FAILED, f"{self._name(index)} was frozen for {seconds:.0f} s") if too_long else None
+            too_long = seconds > self._launch.rank_timeout
+            return ExitStatus(Exit.FAILED, f"{self._name(index)} was frozen for {seconds:.0f} s") if too_long else None
         code = rank.exitcode or 0
         if self._interrupts > 1 or -code in processes.PAUSE_SIGNALS:  # a rank outlives those once it trains
-            return Outcome(Exit.PAUSED, "stopped without a new checkpoint")
+            return ExitStatus(Exit.PAUSED, "stopped without a new checkpoint")
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = "; if memory ran out, lower --micro-batch-size" if code == -signal.SIGKILL else ""
-        return Outcome(Exit.FAILED, f"{self._name(index)} {cause}{hint}")
+        return ExitStatus(Exit.FAILED, f"{self._name(index)} {cause}{hint}")
 
-    def outcome(self) -> Outcome:
+    def status(self) -> ExitStatus:
         deadline = float("inf")
-        while len(self._outcomes) < len(self._ranks) and time.monotonic() < deadline:
-            running = [index for index in range(len(self._ranks)) if index not in self._outcomes]
+        while len(self._statuses) < len(self._ranks) and time.monotonic() < deadline:
+            running = [index for index in range(len(self._ranks)) if index not in self._statuses]
             wait([self._pipes[index] for index in running], _POLL)
             for index in running:
-                if outcome := self._outcome(index):
-                    self._outcomes[index] = outcome
-                    if outcome.message:  # rank 0 needs a moment too, to write the summary
-                        grace = _TO_TELL_OTHER_NODES if self._placement.nodes > 1 else 1
+                if status := self._status(index):
+                    self._statuses[index] = status
+                    if status.message:  # rank 0 needs a moment too, to write the summary
+                        grace = _TO_TELL_OTHER_NODES if self._launch.placement.nodes > 1 else 1
                         deadline = min(deadline, time.monotonic() + grace)
         for index, rank in enumerate(self._ranks):
-            rank.join(3 if index in self._outcomes and not self._frozen_polls.get(index) else 0)
+            rank.join(3 if index in self._statuses and not self._frozen_polls.get(index) else 0)
             rank.kill()
             rank.join()
-        troubles = [outcome for outcome in self._outcomes.values() if outcome.message]
-        return min(troubles, key=lambda outcome: outcome.knock_on) if troubles else self._outcomes[0]
+        troubles = [status for status in self._statuses.values() if status.message]
+        return min(troubles, key=lambda status: status.knock_on) if troubles else self._statuses[0]
 
 
-def supervise(job: Job, placement: Placement, began: float, reporter: Reporter) -> Outcome:
-    restarts = job.settings.max_restarts
+def supervise(launch: Launch, reporter: Reporter) -> ExitStatus:
+    restarts = launch.max_restarts
     for restart in range(restarts + 1):
-        attempt = _Attempt(job, placement, began, reporter)
+        attempt = _Attempt(launch, reporter)
         with processes.on_pause_signals(attempt.pause):
-            outcome = attempt.outcome()
+            status = attempt.status()
         reporter.close()
-        if outcome.code != Exit.FAILED or attempt.pausing or restart == restarts:
+        if status.code != Exit.FAILED or attempt.pausing or restart == restarts:
             break
-        reporter.warn(f"{outcome.message}. Restart {restart + 1} of {restarts}.")
-        time.sleep(_RESTART_PAUSE * (placement.nodes > 1))
-        job = replace(job, settings=replace(job.settings, resume=True))
-    return outcome
+        reporter.warn(f"{status.message}. Restart {restart + 1} of {restarts}.")
+        time.sleep(_RESTART_PAUSE * (launch.placement.nodes > 1))
+        launch = replace(launch, restarted=True)
+    return status
+
+
+def run_node(launch: Launch, reporter: Reporter) -> ExitStatus:
+    """Runs this node's ranks to their end. Where another launcher has started this process as one rank, it is that
+    rank, and exits."""
+    local_rank = launch.placement.local_rank
+    if local_rank is None:
+        return supervise(launch, reporter)
+
+    def tell(status: ExitStatus) -> None:
+        if status.message and not (status.code != Exit.FAILED and local_rank):
+            reporter.error(status.message)
+
+    processes.die_with_parent(os.getppid())
+    return run_rank(launch, local_rank, None, reporter, tell)

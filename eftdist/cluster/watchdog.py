@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from eftdist.cluster.world import Team
+from eftdist.cluster.world import World
 
 _TICK = 1.0  # seconds
 _SURELY_SILENT = 3  # ticks, once a connection has broken
@@ -16,23 +16,23 @@ class Watchdog:
     """Every rank counts up in the store, and watches the others' counts. Silence is measured in this process's own
     ticks, so that suspending the whole run (Ctrl-Z) accuses nobody."""
 
-    def __init__(self, store: Any, team: Team, seconds: float, give_up: Callable[[str], None]) -> None:
-        self._team, self._give_up, self._limit = team, give_up, max(seconds / _TICK, _SURELY_SILENT)
+    def __init__(self, store: Any, world: World, seconds: float, give_up: Callable[[str], None]) -> None:
+        self._world, self._give_up, self._limit = world, give_up, max(seconds / _TICK, _SURELY_SILENT)
         self._store = store.clone()
-        self._keys = [f"beat/{rank}" for rank in range(team.size)]
-        self._store.add(self._keys[team.rank], 1)
-        self._beats: list[bytes] = [b""] * team.size
-        self._silence = [0] * team.size
+        self._keys = [f"beat/{rank}" for rank in range(world.size)]
+        self._store.add(self._keys[world.rank], 1)
+        self._beats: list[bytes] = [b""] * world.size
+        self._silence = [0] * world.size
         self._verdict: str | None = None
         self._stopped = threading.Event()
-        for task in (self._beat, self._watch) if team.size > 1 else ():
+        for task in (self._beat, self._watch) if world.size > 1 else ():
             threading.Thread(target=task, daemon=True).start()
 
     def _beat(self) -> None:
         """Apart from `_watch`, because any of these calls blocks while the store's host is frozen."""
         with contextlib.suppress(RuntimeError):  # the store is gone, which `_watch` sees as silence
             while not self._stopped.wait(_TICK / 3):
-                self._store.add(self._keys[self._team.rank], 1)
+                self._store.add(self._keys[self._world.rank], 1)
                 if self._store.check(["verdict"]):
                     self._verdict = self._store.get("verdict").decode()
                 if self._store.check(self._keys):
@@ -52,8 +52,8 @@ class Watchdog:
         if longest < ticks:
             return None
         # Where even this rank's own count stands still, it is the store that is out of reach, and rank 0 with it.
-        silent = [0] if self._silence[self._team.rank] == longest else [self._silence.index(longest)]
-        return f"lost {self._team.name(silent[0])}: it is dead, frozen or cut off, and was silent for {longest} s"
+        silent = [0] if self._silence[self._world.rank] == longest else [self._silence.index(longest)]
+        return f"lost {self._world.name(silent[0])}: it is dead, frozen or cut off, and was silent for {longest} s"
 
     def announce(self, verdict: str) -> None:
         """Tells the other nodes why the run ends, unless somebody has. It doesn't wait on a store that is frozen."""

@@ -1,4 +1,4 @@
-"""The ranks of a run, and the small talk between their hosts. None of it waits for a card."""
+"""The ranks of a run, and the control messages between their hosts. None of these waits for a card."""
 
 import json
 import os
@@ -13,17 +13,22 @@ import torch
 import torch.distributed as dist
 
 from eftdist.cluster.placement import Placement
-from eftdist.cluster.rendezvous import Met, choose_interface
+from eftdist.cluster.rendezvous import Rendezvous, choose_interface
 
 # For a rank that is alive but stuck. One that is dead or frozen is noticed sooner, by the watchdog.
 STUCK_AFTER = timedelta(minutes=30)
 
 
-class Meeting:
+class StoreGather:
     """An all-gather of JSON values through the store, for one thread."""
 
-    def __init__(self, met: Met, topic: str) -> None:
-        self._store, self._rank, self._size, self._topic = met.store.clone(), met.rank, met.size, topic
+    def __init__(self, rendezvous: Rendezvous, topic: str) -> None:
+        self._store, self._rank, self._size, self._topic = (
+            rendezvous.store.clone(),
+            rendezvous.rank,
+            rendezvous.size,
+            topic,
+        )
         self._store.set_timeout(STUCK_AFTER)
         self._rounds = count()
 
@@ -33,12 +38,16 @@ class Meeting:
         return [json.loads(each) for each in self._store.multi_get([f"{round_name}/{r}" for r in range(self._size)])]
 
 
-class Team:
-    def __init__(self, met: Met, placement: Placement, local_rank: int, gpus: int) -> None:
-        self._met, self.rank, self.size = met, met.rank, met.size
+class World:
+    def __init__(self, rendezvous: Rendezvous, placement: Placement, local_rank: int, gpus: int) -> None:
+        self._rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
         self.local_rank, self.local_ranks = local_rank, placement.local_ranks
-        self.gather = self.meeting("main").gather
-        own = {"host": socket.gethostname(), "first": met.rank - local_rank, "has_card": 0 < self.local_ranks <= gpus}
+        self.gather = self.store_gather("main").gather
+        own = {
+            "host": socket.gethostname(),
+            "first": rendezvous.rank - local_rank,
+            "has_card": 0 < self.local_ranks <= gpus,
+        }
         # Nodes may be one machine, and machines cloned from one image may have one name.
         own["cores"] = [Path("/proc/sys/kernel/random/boot_id").read_text(), sorted(os.sched_getaffinity(0))]
         self._members = self.gather(own)
@@ -47,12 +56,14 @@ class Team:
         self.nodes = len(self._firsts)
         self._hosts: Any = None
 
-    def meeting(self, topic: str) -> Meeting:
-        return Meeting(self._met, topic)
+    def store_gather(self, topic: str) -> StoreGather:
+        return StoreGather(self._rendezvous, topic)
 
     def name(self, rank: int) -> str:
-        member = self._members[rank]
-        return f"rank {rank} on node {self._firsts.index(member['first'])}, {member['host']}"
+        return f"rank {rank} on node {self.node_of(rank)}, {self._members[rank]['host']}"
+
+    def node_of(self, rank: int) -> int:
+        return self._firsts.index(self._members[rank]["first"])
 
     @property
     def ranks_per_node(self) -> int:
@@ -62,15 +73,15 @@ class Team:
 
     def connect(self, gpus: int) -> None:
         """Starts torch.distributed: NCCL where every rank has a card to itself, and else gloo."""
-        choose_interface(self._met.master_ip)
+        choose_interface(self._rendezvous.master_ip)
         ranks = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
         os.environ.update({name: str(value) for name, value in ranks.items()}, LOCAL_WORLD_SIZE=str(self.local_ranks))
-        os.environ.setdefault("MASTER_ADDR", self._met.master_ip)  # Accelerate and DeepSpeed look for these
+        os.environ.setdefault("MASTER_ADDR", self._rendezvous.master_ip)  # Accelerate and DeepSpeed look for these
         os.environ.setdefault("MASTER_PORT", "0")
         if gpus:
             torch.cuda.set_device(self.local_rank % gpus)
         backend = "nccl" if all(member["has_card"] for member in self._members) else "gloo"
-        store = dist.PrefixStore("group", self._met.store)
+        store = dist.PrefixStore("group", self._rendezvous.store)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=STUCK_AFTER)
         self._hosts = dist.new_group(backend="gloo", timeout=STUCK_AFTER) if backend == "nccl" else None
 

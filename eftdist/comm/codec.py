@@ -11,6 +11,7 @@ from torch import Tensor
 BLOCK = 128
 SIGN_BYTES = BLOCK // 8
 MESSAGE_BYTES = SIGN_BYTES + 2
+PACKED_BYTES = MESSAGE_BYTES / BLOCK  # an element
 
 
 def without_padding(x: Tensor, real: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""The settings that the user gave, in a config file and as flags. No torch is imported, so mistakes show at once."""
+"""What the user asked for, in a config file and as flags. No torch is imported, so mistakes show at once."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from eftdist.config.settings import RULE_FILE, Settings, flag, parse
+from eftdist.config.settings import RULE_FILE, RULE_SETTINGS, Settings, flag, parse
 from eftdist.config_files import find_config, read_mapping
 from eftdist.data.cache import Request, is_prepared
 from eftdist.data.sources import is_hub_id
@@ -30,8 +30,11 @@ def merge(lower: Values, upper: Values) -> Values:
 
 def refuse_code_from_files(from_file: Values, flags: Values) -> None:
     """A config may come from anyone, so only the command line can name code to run."""
-    if RULE_FILE.fullmatch(from_file.get("opt", "")) and "opt" not in flags:
-        raise BadInput(f"a config file cannot run code. If you trust that file, pass --opt {from_file['opt']}")
+    for name in RULE_SETTINGS:
+        if RULE_FILE.fullmatch(from_file.get(name) or "") and name not in flags:
+            raise BadInput(
+                f"a config file cannot run code. If you trust that file, pass {flag(name)} {from_file[name]}"
+            )
 
 
 def _absolute(values: Values) -> Values:
@@ -43,14 +46,24 @@ def _absolute(values: Values) -> Values:
             values[name] = text.lower()
         elif name not in _NAMES or Path(text).exists() or not (is_hub_id(text) or text.replace("-", "").isalnum()):
             values[name] = str(Path(text).expanduser().absolute())
-    if match := RULE_FILE.fullmatch(values.get("opt", "")):
-        values["opt"] = f"{Path(match[1]).expanduser().absolute()}:{match[2]}"
+    for name in RULE_SETTINGS:
+        if match := RULE_FILE.fullmatch(values.get(name, "")):
+            values[name] = f"{Path(match[1]).expanduser().absolute()}:{match[2]}"
     return values | ({"model": find_model(values["model"])} if "model" in values else {})
 
 
-def given_values(config: str | None, flags: Values) -> Values:
-    """`flags` are parsed, and win over the file."""
-    return _absolute(merge(read_config(config) if config else {}, flags))
+@dataclass(frozen=True)
+class Overrides:
+    """Parsed, with absolute paths, and with nothing filled in. `resolve` makes `Settings` of them."""
+
+    values: Values
+
+    @classmethod
+    def read(cls, config: str | None, flags: Values) -> Self:
+        """`flags` are parsed, and win over the file."""
+        from_file = read_config(config) if config else {}
+        refuse_code_from_files(from_file, flags)
+        return cls(_absolute(merge(from_file, flags)))
 
 
 def with_prepared(values: Values) -> Values:
@@ -76,7 +89,7 @@ def as_settings(values: Values) -> Settings:
 
 def data_settings(config: str | None, flags: Values) -> Settings:
     """As much as `prepare` and `eval` need: no rule, and no machine."""
-    return as_settings(with_prepared(given_values(config, flags)))
+    return as_settings(with_prepared(_absolute(merge(read_config(config) if config else {}, flags))))
 
 
 def data_request(settings: Settings) -> Request:

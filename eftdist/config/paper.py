@@ -1,25 +1,37 @@
 """The paper's learning rates, and its losses for the runs that follow its recipe."""
 
 import math
+from collections.abc import Iterable
 
 from eftdist.config.settings import Settings
 from eftdist.config_files import shipped
-from eftdist.models.shapes import Shape, block_parameters, shape_of
+from eftdist.models.shapes import Shape, body_size
 from eftdist.optim.rules import RULES, Hyper, Rule
 
 _OWN_RULE_LR = 1e-3
+
+
+def _nearest(model: str | Shape, presets: Iterable[str]) -> str:
+    return min(presets, key=lambda preset: abs(math.log(body_size(preset) / body_size(model))))
+
+
+def _tuned_lr(model: str | Shape, rule: Rule) -> tuple[float, str]:
+    table = shipped("rates.yaml")[rule.name]
+    nearest = _nearest(model, table)
+    return table[nearest], f"the default for {rule.name} on {nearest}" + ", the nearest size" * (nearest != model)
 
 
 def default_lr(model: str | Shape, rule: Rule, h: Hyper) -> tuple[float, str | None]:
     """The learning rate, and where it comes from unless the paper gives it for this very model and rule."""
     if rule is not RULES.get(rule.name):
         return _OWN_RULE_LR, f"a guess, as {rule.name} is your own rule"
+    if rule.name not in shipped("paper.yaml")["lr"]["llama-60m"]:
+        return _tuned_lr(model, rule)
     name, divisor = rule.name, 1.0
     if rule.in_sign_limit(h) and "p1" in rule.reads:
         name, divisor = "signum" if rule.state else "signsgd", h.c1 + h.c2
     table = {size: rates[name] for size, rates in shipped("paper.yaml")["lr"].items() if name in rates}
-    own_size = block_parameters(shape_of(model))
-    nearest = min(table, key=lambda size: abs(math.log(block_parameters(shape_of(size)) / own_size)))
+    nearest = _nearest(model, table)
     origin = f"the paper's for {name} on {nearest}" + (", the nearest size that it gives" if nearest != model else "")
     origin += f", divided by c1 + c2 = {divisor:g}" if divisor != 1 else ""
     return table[nearest] / divisor, None if (nearest, name) == (model, rule.name) else origin
@@ -33,7 +45,7 @@ def published(settings: Settings, source: str, tokenizer: str) -> dict[int, dict
     if not losses or (source, tokenizer) != ("c4", "t5") or settings.lr != paper["lr"][settings.model][settings.opt]:
         return {}
     rule = RULES[settings.opt]
-    same = ("seq_len", "pack", "steps", "batch_size", "clip", "schedule", "fork_from")
+    same = ("seq_len", "pack", "steps", "batch_size", "clip", "schedule", "fork_from", "rest_opt", "no_decay")
     expected = {name: getattr(defaults, name) for name in same} | {"warmup": defaults.steps // 10}
     expected |= {name: getattr(rule.hyper(), name) for name in rule.reads if name != "lead"}
     changed = {name for name, value in expected.items() if getattr(settings, name) != value}

@@ -3,13 +3,12 @@
 import functools
 import runpy
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from eftdist.config.settings import RULE_FILE, Settings
+from eftdist.config.settings import RULE_FILE
 from eftdist.errors import BadInput, gist, unknown
-from eftdist.optim.rules import HYPER_NAMES, RULES, Rule
+from eftdist.optim.rules import RULES, Rule, is_elementwise
 
 
 @functools.cache
@@ -33,22 +32,19 @@ def load_rule(opt: str) -> Rule:
     return found[name]
 
 
+def rule_name(opt: str) -> str:
+    """Without its file."""
+    return opt.rpartition(":")[2]
+
+
 def _try_out(rule: Rule) -> None:
     """A rule sees arbitrary slices of the model, so one that looks across elements would depend on the ranks."""
     if "master" in rule.state or not all(isinstance(name, str) for name in rule.state):
         raise BadInput("@rule(...) takes the names of the state tensors, other than 'master'")
 
-    def call(g: torch.Tensor) -> Any:
-        return rule.function(g.clone(), *[g.abs() for _ in rule.state], rule.hyper(), torch.tensor(1.0).double())
-
-    g = torch.linspace(-1, 2, 256).view(2, 128)
-    whole = call(g)
+    g = torch.arange(1.0, 257).sin().view((1, 8, 32) if rule.matrix else (2, 128))
+    whole = rule.function(g.clone(), *[g.abs() for _ in rule.state], rule.hyper(), torch.tensor(1.0).double())
     if not isinstance(whole, tuple) or [getattr(x, "shape", None) for x in whole] != [g.shape] * (1 + len(rule.state)):
         raise BadInput(f"{rule.name} must return ({', '.join(('u', *rule.state))},), each shaped like the gradient")
-    if not torch.allclose(whole[0][:1, :64], call(g[:1, :64])[0], rtol=1e-4, equal_nan=True):
-        raise BadInput(f"{rule.name} must work element by element: its result changed with the slice that it was given")
-
-
-def rule_settings(settings: Settings) -> dict[str, Any]:
-    """The keywords for an optimizer."""
-    return {name: getattr(settings, name) for name in HYPER_NAMES if getattr(settings, name) is not None}
+    if not rule.matrix and not is_elementwise(rule):
+        raise BadInput(f"{rule.name} must work element by element, or be declared with @rule(..., matrix=True)")

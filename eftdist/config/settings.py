@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from eftdist.errors import BadInput, unknown
-from eftdist.units import parse_count, parse_duration, parse_number
+from eftdist.units import parse_count, parse_duration, parse_number, parse_switch
 
 MAX_SEQ_LEN = 2**20
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
+RULE_SETTINGS = ("opt", "rest_opt")
 
 Parser = Callable[[Any], Any]
 
@@ -60,16 +61,17 @@ def _clip(value: Any) -> float | None:
     return parse_number(value) or None
 
 
+def _items(value: Any) -> list[Any]:
+    """Of a list, or of text with commas."""
+    return [item for item in (value if isinstance(value, list | tuple) else str(value).split(",")) if str(item).strip()]
+
+
 def _marks(value: Any) -> list[int]:
-    items = value if isinstance(value, list) else str(value).split(",")
-    return sorted({_count(1)(item) for item in items if str(item).strip()})
+    return sorted(set(map(_count(1), _items(value))))
 
 
-def parse_switch(value: Any) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    if str(value).strip().lower() not in words:
-        raise ValueError("true or false")
-    return words[str(value).strip().lower()]
+def _no_decay(value: Any) -> list[str] | None:
+    return sorted(set(map(_choice("kind of parameter", "norms", "embeddings", "head"), _items(value)))) or None
 
 
 def _choice(kind: str, *names: str) -> Parser:
@@ -98,10 +100,10 @@ _main, _data, _run, _rule, _record, _restart, _spread = map(
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    """None means that `config.resolve` decides, or that the setting doesn't apply."""
+    """A run's settings, resolved. A default of None is for `resolve` to decide; after it, None means not in use."""
 
     model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, or a config.json.")
-    opt: str = _main("eftom", _opt, MATH, "NAME", "eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, or FILE.py:NAME.")
+    opt: str = _main("eftom", _opt, MATH, "NAME", "eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
     out: str = _main(None, _text, CALL, "DIR", "The run's folder; runs/MODEL-OPT by default.")
 
     # The rows' fingerprint, not these names, tells a resumed run whether its data is the same.
@@ -123,6 +125,9 @@ class Settings:
     compile: bool = _run(None, parse_switch, FREE, "", "Compile the model and the update; by default, if the run repays it.")
 
     lr: float = _rule(None, _positive(parse_number), MATH, "X", "The peak learning rate; the paper's by default.")
+    rest_opt: str | None = _rule(None, _opt, MATH, "NAME", "The rule for embeddings, the head and norms; eftom beside muon, else --opt.")
+    rest_lr: float | None = _rule(None, _positive(parse_number), MATH, "X", "Their peak learning rate; --lr by default.")
+    no_decay: list[str] | None = _rule(None, _no_decay, MATH, "LIST", "Leave these out of weight decay: norms, embeddings, head.")
     p1: float | None = _rule(None, parse_number, MATH, "X", "F's second power is 2 − p1; 0.98 by default.")
     p2: float | None = _rule(None, parse_number, MATH, "X", "F's first power; 0.2 by default. --p1 2 --p2 0 is the sign limit.")
     c1: float | None = _rule(None, parse_number, MATH, "X", "The weight of F's first term; 1 by default.")
@@ -130,7 +135,7 @@ class Settings:
     beta: float | None = _rule(None, parse_number, MATH, "X", "Momentum; 0.9 by default.")
     beta2: float | None = _rule(None, parse_number, MATH, "X", "The second β of adamw, adabelief and lion.")
     eps: float | None = _rule(None, parse_number, MATH, "X", "The ε of adamw and adabelief.")
-    lead: float | None = _rule(None, parse_number, MATH, "X", "How far momentum looks ahead; 2 under onebit, else 0.")
+    lead: float | None = _rule(None, parse_number, MATH, "X", "How far momentum looks ahead; 1 for muon, else 2 under onebit, else 0.")
     weight_decay: float | None = _rule(None, parse_number, MATH, "X", "5e-4 by default.")
     coupled_decay: bool | None = _rule(None, parse_switch, MATH, "", "Add the decay to the gradient, not to the update.")
     clip: float | None = _rule(None, _clip, MATH, "NORM", "Clip the global gradient's norm; off by default.")
@@ -185,11 +190,11 @@ def setting_name(key: object, source: str = "") -> str:
     return name
 
 
-def parse(given: dict[Any, Any], source: str = "") -> dict[str, Any]:
+def parse(texts: dict[Any, Any], source: str = "") -> dict[str, Any]:
     """Typed values from flags, or from the config file `source`. A null is the same as leaving the key out."""
     values: dict[str, Any] = {}
     prefix = source and source + ": "
-    for key, value in given.items():
+    for key, value in texts.items():
         name = setting_name(key, source)
         if name in values:
             raise BadInput(f"{prefix}{name} is given twice")

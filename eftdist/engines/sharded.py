@@ -1,89 +1,109 @@
-"""What the loop needs of an engine, and our own: the sharded optimizer on the fast loss."""
+"""Our own engine: the sharded optimizer, on the model's fast loss."""
 
-from abc import ABC, abstractmethod
 from contextlib import nullcontext
+from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
-from eftdist.config.rule_files import load_rule, rule_settings
+from eftdist.cluster.world import World
+from eftdist.config.resolve import rule_settings
+from eftdist.config.rule_files import load_rule
+from eftdist.config.settings import Settings
+from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
+from eftdist.errors import BadInput
 from eftdist.exchange import ShardedOptimizer
-from eftdist.models.forward import FastLoss
-from eftdist.models.shapes import shape_of
-from eftdist.train.batches import Batch, MicroBatch
+from eftdist.exchange.base import Cost
+from eftdist.exchange.kinds import EXCHANGES
+from eftdist.models.batch import Batch, MicroBatch
+from eftdist.models.spec import Role
 
 # Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.
 _LAUNCH_BOUND_BELOW = 2**24
 
 
-class Engine(ABC):
-    lockstep: ClassVar[bool] = False  # see Batcher
-    keeps_residual = False  # in the parameters' gradients
-    device: torch.device
-    grad_norm: Tensor  # of the last step, before clipping
-    wire_bytes: int  # sent in the last step
+def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:
+    """Each has a `peak` learning rate. They lie in the order of the forward pass, which lets buckets leave during
+    backward; and a run with one rule has one group in the model's own order, which is what its checkpoints hold."""
+    s = plan.settings
 
-    @abstractmethod
-    def loss(self, batch: MicroBatch) -> Tensor:
-        """Summed over the micro-batch's real tokens."""
+    def options(role: Role) -> dict[str, Any]:
+        rest = s.rest_opt and role != Role.HIDDEN
+        rule = load_rule(s.rest_opt if rest else s.opt)
+        decay = {"weight_decay": 0.0} if role in (s.no_decay or ()) else {}
+        return {"rule": rule, "peak": (rest and s.rest_lr) or s.lr} | rule_settings(s, rule) | decay
 
-    @abstractmethod
-    def step(self, batch: Batch, lr: float) -> Tensor:
-        """Forward and backward, exchange and update. Gives this rank's part of the loss, without waiting for it."""
-
-    @abstractmethod
-    def skipped(self) -> tuple[int, int]:
-        """Steps skipped because their gradient was not finite: in all, and in a row up to now."""
-
-    def seconds_waited(self) -> float | None:
-        return None
-
-    @abstractmethod
-    def weights(self) -> dict[str, Tensor]:
-        """The whole replica. Every rank must call it."""
-
-    @abstractmethod
-    def save(self, folder: Path) -> dict[str, Tensor]:
-        """This rank's state, for the caller to write; what the engine must write itself, it puts in `folder` now."""
-
-    @abstractmethod
-    def load(self, folder: Path, saved_ranks: list[int]) -> None:
-        """From those ranks' files. The weights were loaded before the engine was made."""
+    if not s.rest_opt and not s.no_decay:
+        return [{"params": list(model.parameters())} | options(Role.HIDDEN)]
+    by_role = plan.model.by_role(model)
+    runs = groupby((role for role in Role if by_role[role]), options)
+    return [{"params": [param for role in roles for param in by_role[role]]} | alike for alike, roles in runs]
 
 
 class ShardedEngine(Engine):
-    def __init__(self, model: Any, plan: Plan, micro_batch: int, ranks_per_node: int) -> None:
+    @classmethod
+    def complete(cls, settings: Settings) -> Settings:
+        if settings.zero_stage:
+            raise BadInput("--zero-stage needs --engine deepspeed")
+        return settings
+
+    @classmethod
+    def describe(cls, settings: Settings) -> str:
+        return settings.exchange + (f" with lead {settings.lead:g}" if settings.lead else "")
+
+    @classmethod
+    def bound_to_ranks(cls, settings: Settings) -> str | None:
+        return None if EXCHANGES[settings.exchange].reshards else f"--exchange {settings.exchange}"
+
+    @classmethod
+    def cost(cls, plan: Plan) -> Cost:
+        return EXCHANGES[plan.settings.exchange].cost(plan.sizes)
+
+    @classmethod
+    def memory(cls, plan: Plan) -> dict[str, float]:
+        cost, parameters = cls.cost(plan), plan.model.parameters
+        replica = {"weights": parameters * plan.weight_bytes, "gradients": parameters * plan.grad_bytes}
+        activations = plan.activation_bytes(fast=True)
+        return replica | {"optimizer": cost.state, "exchange": cost.buffers, "activations": activations}
+
+    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any) -> None:
+        super().__init__(model, plan, world, accelerator)
         s = plan.settings
-        self._model, self.device, self.keeps_residual = model, model.device, s.exchange == "onebit"
-        activations = micro_batch * s.seq_len * shape_of(s.model)["hidden_size"]
+        activations = plan.micro_batch * s.seq_len * plan.model.hidden_size
         alone = model.device.type == "cuda" and plan.ranks == 1 and not s.activation_checkpointing
-        cuda_graphs = s.compile and alone and activations < _LAUNCH_BOUND_BELOW
-        self._loss = FastLoss(model, compiled=s.compile, recompute=s.activation_checkpointing, cuda_graphs=cuda_graphs)
+        cuda_graphs = plan.compiled and alone and activations < _LAUNCH_BOUND_BELOW
+        recompute = s.activation_checkpointing
+        self._loss = plan.model.loss(model, compiled=plan.compiled, recompute=recompute, cuda_graphs=cuda_graphs)
         self.optimizer = ShardedOptimizer(
-            model.parameters(),
+            parameter_groups(model, plan),
             load_rule(s.opt),
             s.lr,
-            exchange=s.exchange,
             clip=s.clip,
-            average=False,  # each rank's loss is already its part of the global mean
-            ranks_per_node=ranks_per_node,
+            average=False,  # each rank's loss is already its part of the mean
             state_dtype=torch.bfloat16 if s.precision == "bf16-pure" else torch.float32,
-            grad_dtype=torch.float32 if plan.grad_bytes(micro_batch) == 4 else torch.bfloat16,
-            fused=s.compile,
-            **rule_settings(s),
+            grad_dtype=torch.float32 if plan.grad_bytes == 4 else torch.bfloat16,
+            fused=plan.compiled,
+            **self._exchange_options(),
         )
+        self._exchange = self.optimizer._exchange
+        self.keeps_residual = self._exchange.keeps_residual
+
+    def _exchange_options(self) -> dict[str, Any]:
+        return {"exchange": self._settings.exchange, "ranks_per_node": self._world.ranks_per_node}
 
     def loss(self, batch: MicroBatch) -> Tensor:
-        return self._loss(batch.to(self.device))
+        with self._exchange.flat.gradients_hidden():
+            return self._loss(batch.to(self.device))
 
-    def step(self, batch: Batch, lr: float) -> Tensor:
+    def _train(self, batch: Batch, lr: float) -> Tensor:
         optimizer, total = self.optimizer, torch.zeros((), device=self.device)
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr * (group["peak"] / self._settings.lr)
         optimizer.zero_grad()
         for micro_batch in batch.micro_batches:
             loss = self.loss(micro_batch) / batch.targets
@@ -91,11 +111,16 @@ class ShardedEngine(Engine):
                 loss.backward()
             total += loss.detach()
         optimizer.step()
-        self.grad_norm, self.wire_bytes = optimizer.grad_norm, optimizer.wire_bytes
+        self.grad_norm = optimizer.grad_norm
         return total
 
+    def bytes_sent(self) -> Sent:
+        sent, node_of = self._exchange.grid.world.meter.bytes_to, self._world.node_of
+        in_node = sum(count for rank, count in sent.items() if node_of(rank) == node_of(self._world.rank))
+        return Sent(in_node, sent.total() - in_node)
+
     def skipped(self) -> tuple[int, int]:
-        _, in_all, in_a_row = self.optimizer.state_dict()["state"]["counts"].tolist()
+        _, in_all, in_a_row = self.optimizer._counts.tolist()
         return in_all, in_a_row
 
     def seconds_waited(self) -> float:
@@ -108,6 +133,8 @@ class ShardedEngine(Engine):
         return self.optimizer.state_dict()["state"]
 
     def load(self, folder: Path, saved_ranks: list[int]) -> None:
+        self._load_shards([load_file(folder / shard_file(rank)) for rank in saved_ranks])
+
+    def _load_shards(self, shards: list[dict[str, Tensor]]) -> None:
         groups = self.optimizer.state_dict()["param_groups"]
-        shards = [load_file(folder / shard_file(rank)) for rank in saved_ranks]
         self.optimizer.load_state_dict([{"state": shard, "param_groups": groups} for shard in shards])

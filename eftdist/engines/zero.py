@@ -1,27 +1,39 @@
 """The DeepSpeed engine: our rules on ZeRO's shards, through Accelerate."""
 
 import logging
-import math
 import os
 import warnings
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, PartialState
 from safetensors.torch import load_file
 from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
-from eftdist.config.rule_files import load_rule, rule_settings
+from eftdist.cluster.world import World
+from eftdist.config.resolve import rule_settings
+from eftdist.config.rule_files import load_rule
+from eftdist.config.settings import Settings, flag
+from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
-from eftdist.engines.sharded import Engine
-from eftdist.exchange.sharded import judge
+from eftdist.errors import BadInput, gist, require_package
+from eftdist.exchange.base import Cost, others_share
+from eftdist.exchange.kinds import EXCHANGES
+from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.forward import reference_loss
 from eftdist.optim import RuleOptimizer
-from eftdist.optim.update import sum_of_squares
-from eftdist.train.batches import Batch, MicroBatch
+from eftdist.optim.update import clip_or_skip, sum_of_squares
 
+_BUCKET = 2**26  # elements; ZeRO's own default is 2 GB
+# A shard element, during a step: its gradient in float32, and a float64 copy for each norm that ZeRO takes of it.
+_STEP_BYTES = 4 + 8
+_EAGER_UPDATE_BYTES = 32  # a rule's temporaries, where it runs uncompiled on the whole shard
 _TAG = "zero"
 
 
@@ -37,16 +49,16 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def zero_plugin(plan: Plan, micro_batch: int, separate_disks: bool) -> Any:
+def _plugin(plan: Plan, separate_disks: bool) -> Any:
     from accelerate import DeepSpeedPlugin
 
     s = plan.settings
-    # With one sub-group, ZeRO calls step() once, on the rank's whole shard. Its buckets default to 2 GB each.
-    bucket = min(plan.parameters, 2**26)
+    # With one sub-group, ZeRO calls step() once, on the rank's whole shard.
+    bucket = min(plan.model.parameters, _BUCKET)
     zero = {"stage": s.zero_stage, "sub_group_size": 2**50, "reduce_bucket_size": bucket}
     config = {
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_accumulation_steps": math.ceil(plan.rows / micro_batch),
+        "train_micro_batch_size_per_gpu": plan.micro_batch,
+        "gradient_accumulation_steps": plan.passes,
         "gradient_clipping": 0.0,  # _GuardedRule clips; DeepSpeed's own default is 1
         "bf16": {"enabled": s.precision == "bf16"},
         "zero_optimization": zero,
@@ -57,7 +69,7 @@ def zero_plugin(plan: Plan, micro_batch: int, separate_disks: bool) -> Any:
 
 
 class _GuardedRule(RuleOptimizer):
-    """Takes the norm, clips and skips as our own engine does, so that the two engines are one mathematics."""
+    """Takes the norm, clips and skips as our own engine does, so that the two engines give one curve."""
 
     clip: float | None
     counts: Tensor
@@ -69,7 +81,7 @@ class _GuardedRule(RuleOptimizer):
         squares = torch.stack([sum_of_squares(grad) for grad in grads]).sum()
         dist.all_reduce(squares)
         self.grad_norm = squares.sqrt()
-        finite, factor = judge(self.grad_norm, self.clip, self.counts)
+        finite, factor = clip_or_skip(self.grad_norm, self.clip, self.counts)
         if finite:
             for grad in grads if self.clip else ():
                 grad.mul_(factor)
@@ -77,35 +89,94 @@ class _GuardedRule(RuleOptimizer):
 
 
 class ZeroEngine(Engine):
+    compresses = False
     lockstep = True
 
-    def __init__(self, model: Any, plan: Plan, micro_batch: int, accelerator: Any) -> None:
-        s = plan.settings
-        self._model, self.device, self._ranks = model, model.device, plan.ranks
+    @classmethod
+    def complete(cls, settings: Settings) -> Settings:
+        rule = load_rule(settings.opt)
+        refused = {
+            f"--exchange {settings.exchange}": not EXCHANGES[settings.exchange].exact,
+            f"--opt {settings.opt}": rule.gain or rule.matrix,
+            "--precision bf16-pure": settings.precision == "bf16-pure",
+        } | {flag(name): getattr(settings, name) for name in ("rest_lr", "rest_opt", "no_decay", "diagnostics")}
+        for what in (what for what, asked in refused.items() if asked):
+            raise BadInput(f"DeepSpeed's ZeRO cannot run {what}; --engine accelerate can")
+        require_package("deepspeed", "--engine deepspeed")
+        return replace(settings, zero_stage=settings.zero_stage or 1)
+
+    @classmethod
+    def describe(cls, settings: Settings) -> str:
+        return f"ZeRO-{settings.zero_stage}"
+
+    @classmethod
+    def bound_to_ranks(cls, settings: Settings) -> str | None:
+        return "DeepSpeed"
+
+    @classmethod
+    def cost(cls, plan: Plan) -> Cost:
+        """Its bytes are the least that ZeRO can send: it keeps no count."""
+        sizes = plan.sizes
+        state = 4 * (sizes.state_elements + sizes.parameters) / sizes.ranks
+        gathers = 2 if plan.settings.zero_stage == 3 else 1  # for backward too
+        sent = sizes.parameters * (sizes.grad_bytes + gathers * sizes.weight_bytes)
+        buffers = 2 * min(sizes.parameters, _BUCKET) * sizes.grad_bytes
+        return Cost(state, buffers, state, sent * others_share(sizes.ranks_per_node), sent * others_share(sizes.nodes))
+
+    @classmethod
+    def memory(cls, plan: Plan) -> dict[str, float]:
+        cost, parameters, stage = cls.cost(plan), plan.model.parameters, plan.settings.zero_stage or 1
+        return {
+            "weights": parameters * plan.weight_bytes / (plan.ranks if stage == 3 else 1),
+            "gradients": parameters * plan.grad_bytes / (plan.ranks if stage >= 2 else 1),
+            "optimizer": cost.state,
+            "update": parameters / plan.ranks * (_STEP_BYTES + (0 if plan.compiled else _EAGER_UPDATE_BYTES)),
+            "exchange": cost.buffers,
+            "activations": plan.activation_bytes(fast=False),
+        }
+
+    @classmethod
+    def make_accelerator(cls, plan: Plan, separate_disks: bool, **options: Any) -> Any:
+        import_deepspeed(torch.device(plan.device_type))
+        if not plan.machine.gpus:
+            PartialState(cpu=True)  # Accelerator(cpu=True) would ignore the plugin
+        return Accelerator(deepspeed_plugin=_plugin(plan, separate_disks), **options)
+
+    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any) -> None:
+        super().__init__(model, plan, world, accelerator)
+        s, rule = plan.settings, load_rule(plan.settings.opt)
+        if plan.machine.gpus and dist.get_backend() != "nccl":
+            raise BadInput("DeepSpeed needs a card for each rank, and some ranks share one; --engine accelerate can")
         self._deepspeed = import_deepspeed(self.device)
         if s.activation_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        self._rule = _GuardedRule(model.parameters(), load_rule(s.opt), s.lr, fused=s.compile, **rule_settings(s))
+        self._rule = _GuardedRule(model.parameters(), rule, s.lr, fused=plan.compiled, **rule_settings(s, rule))
         self._rule.clip, self._rule.counts = s.clip, torch.zeros(3, dtype=torch.int64, device=self.device)
-        frequencies = model.model.rotary_emb.inv_freq
+        buffers = dict(model.named_buffers())
         self._engine, _ = accelerator.prepare(model, self._rule)
-        model.model.rotary_emb.inv_freq = frequencies  # DeepSpeed casts buffers too, and these need float32
-        self.wire_bytes = plan.wire_bytes("dense", micro_batch)  # the least that ZeRO can send: it keeps no count
+        for name, buffer in buffers.items():  # DeepSpeed casts them too, and rotary frequencies need float32
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer)
+        self._cost, self._steps = self.cost(plan), 0
 
     def loss(self, batch: MicroBatch) -> Tensor:
         return reference_loss(self._engine, batch.to(self.device))
 
-    def step(self, batch: Batch, lr: float) -> Tensor:
+    def _train(self, batch: Batch, lr: float) -> Tensor:
         total = torch.zeros((), device=self.device)
         for group in self._rule.param_groups:
             group["lr"] = lr
         for micro_batch in batch.micro_batches:
             loss = self.loss(micro_batch) / batch.targets
-            self._engine.backward(loss * self._ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks; we sum
+            self._engine.backward(loss * self._world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks; we sum
             self._engine.step()
             total += loss.detach()
-        self.grad_norm = self._rule.grad_norm
+        self.grad_norm, self._steps = self._rule.grad_norm, self._steps + 1
         return total
+
+    def bytes_sent(self) -> Sent:
+        between_nodes = self._cost.between_nodes / self._world.local_ranks
+        return Sent(self._steps * round(self._cost.in_node), self._steps * round(between_nodes))
 
     def skipped(self) -> tuple[int, int]:
         _, in_all, in_a_row = self._rule.counts.tolist()
@@ -119,7 +190,27 @@ class ZeroEngine(Engine):
         return weights
 
     def save(self, folder: Path) -> dict[str, Tensor]:
-        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False)
+        failures: list[Exception] = []
+
+        def guarded(write: Any) -> Any:
+            """A rank that raised in the middle would leave the others waiting at DeepSpeed's barriers."""
+
+            def attempt(*arguments: Any, **options: Any) -> None:
+                try:
+                    write(*arguments, **options)
+                except (OSError, RuntimeError) as error:  # torch.save raises the second for a full disk
+                    failures.append(error)
+
+            return attempt
+
+        engine, writer = self._engine, self._engine.checkpoint_engine
+        writes = [(writer, "save"), (writer, "makedirs"), (engine, "_copy_recovery_script")]
+        with ExitStack() as patches:
+            for owner, name in writes:
+                patches.enter_context(patch.object(owner, name, guarded(getattr(owner, name))))
+            engine.save_checkpoint(str(folder), _TAG, save_latest=False)
+        if failures:
+            raise OSError(gist(failures[0]))
         return {"counts": self._rule.counts}
 
     def load(self, folder: Path, saved_ranks: list[int]) -> None:

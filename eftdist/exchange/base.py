@@ -1,37 +1,101 @@
-"""What the exchanges have in common: the tensors that a rank holds, and the three phases of a step."""
+"""What the exchanges have in common: what they say of themselves, a rank's state, and the three phases of a step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from eftdist.comm.transport import Wire
-from eftdist.exchange.flat import Bucket, Flat
+from eftdist.comm.codec import BLOCK
+from eftdist.comm.groups import Grid
+from eftdist.exchange.flat import Flat
+from eftdist.exchange.ownership import Bucket, blocks_in, length
 from eftdist.optim.fusion import Function, fused
 from eftdist.optim.rules import Hyper, Rule
-from eftdist.optim.update import Step
+from eftdist.optim.update import Step, update
 
-Settings = Sequence[tuple[Hyper, Step]]  # by parameter group
+
+class GroupStep(NamedTuple):
+    """One parameter group's part in a step."""
+
+    rule: Rule
+    h: Hyper
+    step: Step
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All that an exchange needs to know of a run to say what it costs."""
+
+    parameters: int
+    state_elements: int  # of the rules, over the whole model
+    weight_bytes: int  # an element
+    grad_bytes: int
+    state_bytes: int
+    nodes: int
+    ranks_per_node: int
+    device_type: str
+    sync_every: int | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+class Cost(NamedTuple):
+    """In bytes."""
+
+    state: float  # a rank's master weights and the rules' state
+    buffers: float  # a rank's, for messages
+    saved: float  # a rank's file in a checkpoint
+    in_node: float  # sent in a step by a rank, to its own node's ranks
+    between_nodes: float  # sent in a step by a node, to the others
 
 
 class Exchange(ABC):
     """A step is `send` for each bucket in order, then `squares`, then `apply`."""
 
-    keeps_residual: ClassVar[bool] = False
+    name: ClassVar[str]
+    exact: ClassVar[bool] = False  # it equals one process on the same global batch
+    keeps_residual: ClassVar[bool] = False  # in the gradient buffer
+    pools: ClassVar[bool] = True  # a node's ranks can sum their gradients first, and send as one
+    reshards: ClassVar[bool] = True  # its state loads on another number of ranks
+    synchronous: ClassVar[bool] = True  # all ranks meet in every step
 
-    def __init__(self, flat: Flat, wire: Wire, rule: Rule, state_dtype: torch.dtype, fuse: bool) -> None:
-        self.flat, self.wire, self.rule, self._fuse = flat, wire, rule, fuse
-        # This rank's state is its span of each bucket, end to end.
-        self._places: dict[Bucket, slice] = {}
-        count = 0
-        for bucket in flat.buckets:
-            start, count = count, count + len(flat.real[self.span(bucket)])
-            self._places[bucket] = slice(start, count)
-        names = rule.state + (("master",) if self.needs_master(state_dtype) else ())
-        self.held = {name: flat.replica.new_zeros((count, flat.replica.shape[1]), dtype=state_dtype) for name in names}
-        for bucket in flat.buckets:
+    @classmethod
+    def refusal(cls, rule: Rule, h: Hyper) -> str | None:
+        """Why it cannot run this rule."""
+        return None
+
+    @classmethod
+    def warning(cls, rule: Rule) -> str | None:
+        return None
+
+    @classmethod
+    def default_lead(cls, rule: Rule) -> float:
+        return rule.hyper().lead
+
+    @classmethod
+    @abstractmethod
+    def cost(cls, sizes: Sizes) -> Cost: ...
+
+    def __init__(self, flat: Flat, grid: Grid, rules: Sequence[Rule], state_dtype: torch.dtype, fuse: bool) -> None:
+        """`rules` is by parameter group."""
+        self.flat, self.grid, self.rules, self.fuse = flat, grid, rules, fuse
+        self.buckets = flat.cut(grid, [rule.matrix for rule in rules])
+        # Each tensor of this rank's state is its span of each bucket that needs it, end to end.
+        self.places: dict[str, dict[Bucket, slice]] = {}
+        self.tensors: dict[str, Tensor] = {}
+        masters = ["master"] if self.needs_master(state_dtype) else []
+        for name in [*dict.fromkeys(name for rule in rules for name in rule.state), *masters]:
+            count, self.places[name] = 0, {}
+            for bucket in (bucket for bucket in self.buckets if name in (*rules[bucket.group].state, *masters)):
+                start, count = count, count + length(self.span(bucket))
+                self.places[name][bucket] = slice(start, count)
+            self.tensors[name] = flat.replica.new_zeros((count, BLOCK), dtype=state_dtype)
+        for bucket in self.buckets:
             self.weights(bucket).copy_(flat.replica[self.span(bucket)])
 
     def span(self, bucket: Bucket) -> slice:
@@ -42,37 +106,63 @@ class Exchange(ABC):
         return True
 
     def weights(self, bucket: Bucket) -> Tensor:
-        if "master" in self.held:
-            return self.held["master"][self._places[bucket]]
+        if "master" in self.tensors:
+            return self.tensors["master"][self.places["master"][bucket]]
         return self.flat.replica[self.span(bucket)]
 
     def state(self, bucket: Bucket) -> list[Tensor]:
-        return [self.held[name][self._places[bucket]] for name in self.rule.state]
+        return [self.tensors[name][self.places[name][bucket]] for name in self.rules[bucket.group].state]
+
+    def adopt(self, blocks: slice) -> None:
+        """Makes the master weights follow a change that somebody else made to these blocks of the replica."""
+        for bucket in self.buckets:
+            span = self.span(bucket)
+            start, stop = max(span.start, blocks.start), min(span.stop, blocks.stop)
+            if start < stop:
+                master, replica = self.weights(bucket)[start - span.start : stop - span.start], self.flat.replica
+                master.copy_(torch.where(master.to(replica.dtype) == replica[start:stop], master, replica[start:stop]))
 
     def owned(self) -> list[Bucket]:
         """The buckets of which this rank owns anything."""
-        return [bucket for bucket in self.flat.buckets if bucket.own.stop > bucket.own.start]
+        return [bucket for bucket in self.buckets if length(bucket.own)]
 
-    def kernel(self, function: Function) -> Function:
-        return fused(function, self.rule) if self._fuse else function
+    def kernel(self, function: Function, rule: Rule | None = None) -> Function:
+        return fused(function, rule) if self.fuse else function
+
+    def update_matrices(self, bucket: Bucket, group: GroupStep, g: Tensor) -> None:
+        """A matrix rule's update of this rank's shard, in place, on views that hold each batch of matrices."""
+        if g.is_cpu and not group.step.finite:  # a user's rule may raise for NaN; only on a CPU is it free to look
+            return
+        for blocks, (rows, columns) in bucket.matrices:
+            padded = blocks_in(rows * columns) * BLOCK
+            w, part, *state = (
+                x[blocks].view(-1, padded)[:, : rows * columns].unflatten(1, (rows, columns))
+                for x in (self.weights(bucket), g, *self.state(bucket))
+            )
+            update(group.rule, group.h, w, part, state, group.step)
 
     def total(self, terms: list[Tensor]) -> Tensor:
         """The sum of float64 scalars over all ranks."""
         local = torch.stack(terms).sum() if terms else self.flat.real.new_zeros((), dtype=torch.float64)
-        return self.wire.sum(local)
+        return self.grid.world.all_reduce(local)
 
     @abstractmethod
     def send(self, bucket: Bucket) -> None:
         """Starts a bucket's gradient on its way to the owners."""
 
     @abstractmethod
-    def squares(self) -> Tensor:
-        """Waits for the gradient, and gives its squared norm, the same on every rank."""
+    def squares(self) -> list[Tensor]:
+        """Waits for the gradient, and gives this rank's terms of its squared norm."""
 
     @abstractmethod
     def gradient(self, bucket: Bucket) -> Tensor:
         """The summed gradient of this rank's span, between `squares` and `apply`."""
 
     @abstractmethod
-    def apply(self, settings: Settings, clip: Tensor, seed: Tensor) -> None:
+    def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
         """Updates the weights and brings every replica up to date. `clip` is clipping's factor, or 0 to skip."""
+
+
+def others_share(count: int) -> float:
+    """Of a buffer that `count` owners divide, the part that belongs to the others."""
+    return (count - 1) / count

@@ -1,15 +1,16 @@
-"""`dense`: the gradient goes up and the weights come down. It equals one process on the same global batch."""
+"""`dense`: a reduce-scatter of the gradient and an all-gather of the weights. It equals one process."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from eftdist.comm.codec import squared_norm
-from eftdist.comm.transport import Reduction, expect_parts, gather_parts, send_own_part
-from eftdist.exchange.base import Exchange, Settings
-from eftdist.exchange.flat import Bucket
+from eftdist.comm.codec import BLOCK, squared_norm
+from eftdist.comm.transport import AllGather, ReduceScatter, all_gather
+from eftdist.exchange.base import Cost, Exchange, GroupStep, Sizes, others_share
+from eftdist.exchange.ownership import Bucket, blocks_in, bucket_blocks
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 
@@ -25,8 +26,21 @@ def _update_master(
 
 
 class Dense(Exchange):
+    name = "dense"
+    exact = True
+
+    @classmethod
+    def cost(cls, sizes: Sizes) -> Cost:
+        masters = sizes.parameters * (sizes.state_bytes != sizes.weight_bytes)
+        state = (sizes.state_elements + masters) * sizes.state_bytes / sizes.ranks
+        bucket = min(sizes.parameters, BLOCK * bucket_blocks(blocks_in(sizes.parameters), sizes.device_type))
+        landing = BUCKETS_IN_FLIGHT * bucket * sizes.grad_bytes * (sizes.ranks > 1)
+        both_ways = sizes.parameters * (sizes.grad_bytes + sizes.weight_bytes)
+        in_node, between_nodes = (both_ways * others_share(count) for count in (sizes.ranks_per_node, sizes.nodes))
+        return Cost(state, landing, state, in_node, between_nodes)
+
     @cached_property
-    def _in_flight(self) -> deque[Reduction]:
+    def _in_flight(self) -> deque[ReduceScatter]:
         return deque()
 
     def needs_master(self, state_dtype: torch.dtype) -> bool:
@@ -35,28 +49,39 @@ class Dense(Exchange):
     def send(self, bucket: Bucket) -> None:
         if len(self._in_flight) == BUCKETS_IN_FLIGHT:
             self._in_flight.popleft().wait()
-        Reduction(self.wire, self.flat.grad, bucket.lanes).wait()
-        self._in_flight.append(Reduction(self.wire, self.flat.grad, bucket.parts))
+        ReduceScatter(self.grid.node, self.flat.grad, bucket.lanes).wait()
+        self._in_flight.append(ReduceScatter(self.grid.world, self.flat.grad, bucket.shards))
 
-    def squares(self) -> Tensor:
+    def squares(self) -> list[Tensor]:
         while self._in_flight:
             self._in_flight.popleft().wait()
-        return self.total([self.kernel(squared_norm)(self.gradient(bucket)) for bucket in self.owned()])
+        return [self.kernel(squared_norm)(self.gradient(bucket)) for bucket in self.owned()]
 
     def gradient(self, bucket: Bucket) -> Tensor:
         return self.flat.grad[bucket.own]
 
-    def apply(self, settings: Settings, clip: Tensor, seed: Tensor) -> None:
-        replica = self.flat.replica
-        transfers = {bucket: expect_parts(self.wire, replica, bucket.parts) for bucket in self.flat.buckets}
-        for bucket, transfer in transfers.items():
-            h, step = settings[bucket.group]
-            w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
-            if len(w) and "master" in self.held:
-                self.kernel(_update_master)(self.rule, h, w, g, state, step, replica[bucket.own])
-            elif len(w):
-                self.kernel(update)(self.rule, h, w, g, state, step)
-            send_own_part(transfer, self.wire, replica, bucket.parts)
-        for bucket, transfer in transfers.items():
-            transfer.wait()
-            gather_parts(self.wire, replica, bucket.lanes)
+    def _update(self, bucket: Bucket, group: GroupStep) -> None:
+        (rule, h, step), replica = group, self.flat.replica[bucket.own]
+        w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
+        if rule.matrix:
+            self.update_matrices(bucket, group, g)
+            replica.copy_(w)
+        elif len(w) and "master" in self.tensors:
+            self.kernel(_update_master, rule)(rule, h, w, g, state, step, replica)
+        elif len(w):
+            self.kernel(update, rule)(rule, h, w, g, state, step)
+
+    def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
+        gathers = {bucket: AllGather(self.grid.world, self.flat.replica, bucket.shards) for bucket in self.buckets}
+        for bucket, gather in gathers.items():
+            self._update(bucket, groups[bucket.group])
+            gather.send()
+        for bucket, gather in gathers.items():
+            gather.wait()
+            all_gather(self.grid.node, self.flat.replica, bucket.lanes)
+
+    def publish(self, bucket: Bucket) -> None:
+        """Brings every replica of a bucket up to date with a change to its owners' weights, outside a step."""
+        self.flat.replica[bucket.own].copy_(self.weights(bucket))
+        all_gather(self.grid.world, self.flat.replica, bucket.shards)
+        all_gather(self.grid.node, self.flat.replica, bucket.lanes)

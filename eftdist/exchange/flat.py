@@ -1,70 +1,63 @@
-"""Parameters and gradients as views of two flat buffers, cut into buckets and shared out among the ranks."""
+"""Parameters and gradients as views of two flat buffers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from eftdist.comm.codec import BLOCK
-from eftdist.comm.transport import Wire
+from eftdist.comm.groups import Grid, Group
+from eftdist.exchange import ownership
+from eftdist.exchange.ownership import Bucket, Dealer, blocks_in
+from eftdist.optim.update import matrix_shape
 
 
-@dataclass(frozen=True, eq=False)
-class Bucket:
-    """Blocks that travel together. All slices index the model's blocks.
-
-    A bucket is cut into a lane for each rank of a node, and each lane into a part for each node.
-    """
-
-    group: int  # the parameter group
-    params: frozenset[int]  # the parameters that it overlaps
-    blocks: slice
-    lanes: dict[int, slice]  # by neighbour
-    lane: slice  # this rank's
-    parts: dict[int, slice]  # of this rank's lane, by owner
-    own: slice  # this rank's
+def real_elements(params: Sequence[Tensor]) -> Tensor:
+    """[blocks]: how many leading elements of each block are not padding."""
+    sizes = [param.numel() for param in params]
+    real = torch.full((sum(map(blocks_in, sizes)),), BLOCK, dtype=torch.int32)
+    for size, stop in zip(sizes, accumulate(map(blocks_in, sizes)), strict=True):
+        if size % BLOCK:
+            real[stop - 1] = size % BLOCK
+    return real.to(params[0].device)
 
 
-def blocks_in(elements: int) -> int:
-    return -(-elements // BLOCK)
-
-
-def split(span: slice, count: int) -> list[slice]:
-    """`count` consecutive slices, whose lengths differ by one at most and may be zero."""
-    edges = [span.start + (span.stop - span.start) * index // count for index in range(count + 1)]
-    return [slice(start, stop) for start, stop in pairwise(edges)]
-
-
-def bucket_blocks(total: int, device_type: str) -> int:
-    """An eighth of the model, so that most of it overlaps with backward; within what repays a message's fixed cost,
-    and what keeps a kernel's temporaries small.
-
-    It decides what each rank owns. Nodes with separate disks can resume only while that stays as it was saved.
-    """
-    return min(max(total // 8, 2**11), 2**18 if device_type == "cuda" else 2**14)
+def align_replicas(tensors: Sequence[Tensor], group: Group) -> None:
+    """Gives every rank the first rank's values. Ranks that were seeded alike send a checksum, not the model."""
+    if group.size == 1:
+        return
+    size, checksum = sum(x.numel() for x in tensors), 0
+    for x in tensors:
+        checksum = zlib.crc32(x.reshape(-1).view(torch.uint8).cpu().numpy().data, checksum)
+    extremes = torch.tensor([size, -size, checksum, -checksum], device=group.device)
+    group.all_reduce(extremes, dist.ReduceOp.MAX)
+    if extremes[0] != -extremes[1]:
+        raise ValueError("the ranks were given models of different sizes")
+    for x in tensors if extremes[2] != -extremes[3] else ():
+        x.copy_(group.broadcast(x.to(group.device).contiguous()))
 
 
 class Flat:
     """Each tensor starts on a block of its own, in the order given, so blocks don't depend on the number of ranks."""
 
-    def __init__(self, groups: Sequence[Sequence[Tensor]], wire: Wire, grad_dtype: torch.dtype | None) -> None:
+    def __init__(self, groups: Sequence[Sequence[Tensor]], grad_dtype: torch.dtype | None) -> None:
         self.params = [param for group in groups for param in group]
+        self._groups = [range(*ends) for ends in pairwise([0, *accumulate(map(len, groups))])]
         dtype, device = self.params[0].dtype, self.params[0].device
         if any((param.dtype, param.device) != (dtype, device) for param in self.params):
             raise ValueError("all parameters must have one dtype and be on one device")
         if dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"parameters must be float32 or bfloat16, not {dtype}")
-        self._starts = [0, *accumulate(blocks_in(param.numel()) for param in self.params)]
-        self.blocks = self._starts[-1]
+        self.starts = [0, *accumulate(blocks_in(param.numel()) for param in self.params)]
+        self.blocks, self.real = self.starts[-1], real_elements(self.params)
         self.replica = torch.zeros(self.blocks, BLOCK, dtype=dtype, device=device)
         self.grad = torch.zeros_like(self.replica, dtype=grad_dtype or dtype)
-        real = torch.full((self.blocks,), BLOCK, dtype=torch.int32)
         self._grads = []
-        for param, (start, stop) in zip(self.params, pairwise(self._starts), strict=True):
-            if param.numel() % BLOCK:
-                real[stop - 1] = param.numel() % BLOCK
+        for param, (start, stop) in zip(self.params, pairwise(self.starts), strict=True):
             weight, grad = (
                 x[start:stop].view(-1)[: param.numel()].view(param.shape) for x in (self.replica, self.grad)
             )
@@ -73,27 +66,31 @@ class Flat:
             param.grad_dtype = grad.dtype
             param.grad = grad
             self._grads.append(grad)
-        self.real = real.to(device)
-        self.buckets = self._cut([len(group) for group in groups], wire)
 
-    def _cut(self, group_sizes: list[int], wire: Wire) -> list[Bucket]:
-        """Last parameters first: the order in which backward finishes them."""
-        limit = bucket_blocks(self.blocks, wire.device.type)
-        buckets = []
-        for group, (first, last) in enumerate(pairwise([0, *accumulate(group_sizes)])):
-            span = slice(self._starts[first], self._starts[last])
-            if span.start == span.stop:
-                continue
-            for blocks in split(span, -(-(span.stop - span.start) // limit)):
-                params = frozenset(
-                    index
-                    for index in range(first, last)
-                    if max(self._starts[index], blocks.start) < min(self._starts[index + 1], blocks.stop)
-                )
-                lanes = dict(zip(wire.neighbours, split(blocks, len(wire.neighbours)), strict=True))
-                parts = dict(zip(wire.peers, split(lanes[wire.rank], len(wire.peers)), strict=True))
-                buckets.append(Bucket(group, params, blocks, lanes, lanes[wire.rank], parts, parts[wire.rank]))
+    def cut(self, grid: Grid, whole_matrices: Sequence[bool]) -> list[Bucket]:
+        """The buckets, last parameters first: the order in which backward finishes them. `whole_matrices` is by
+        parameter group."""
+        limit = ownership.bucket_blocks(self.blocks, grid.world.device.type)
+        dealer, buckets = Dealer(self.starts, limit, grid.world.rank, grid.neighbours, grid.peers), list[Bucket]()
+        for group, (params, whole) in enumerate(zip(self._groups, whole_matrices, strict=True)):
+            if whole and params:
+                buckets += dealer.by_matrices(group, params, [matrix_shape(self.params[index]) for index in params])
+            else:
+                buckets += dealer.by_blocks(group, params)
         return buckets[::-1]
+
+    @contextmanager
+    def gradients_hidden(self) -> Iterator[None]:
+        """For a compiled forward pass. Dynamo cannot trace a parameter whose gradient has another dtype, and would
+        silently run all its products eagerly."""
+        hides = self.grad.dtype != self.replica.dtype
+        for param in self.params if hides else ():
+            param.grad = None
+        try:
+            yield
+        finally:
+            for param, grad in zip(self.params, self._grads, strict=True) if hides else ():
+                param.grad = grad
 
     def check_bound(self) -> None:
         home = self.replica.untyped_storage().data_ptr()

@@ -4,16 +4,25 @@ Going up, the error stays in the gradient buffer, which is never zeroed. Going d
 master weights and the replica. docs/architecture.md walks through a step.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from eftdist.comm.codec import block_keys, decode_sum, encode, squared_norm, store_rounded, without_padding
-from eftdist.comm.transport import Reduction
-from eftdist.exchange.base import Exchange, Settings
-from eftdist.exchange.flat import Bucket
-from eftdist.exchange.packed import Mail
+from eftdist.comm.codec import (
+    PACKED_BYTES,
+    block_keys,
+    decode_sum,
+    encode,
+    squared_norm,
+    store_rounded,
+    without_padding,
+)
+from eftdist.comm.transport import ReduceScatter
+from eftdist.exchange.base import Cost, Exchange, GroupStep, Sizes, others_share
+from eftdist.exchange.ownership import Bucket, length
+from eftdist.exchange.packed import PackedRoute
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 
@@ -26,6 +35,11 @@ def _encode_gradient(grad: Tensor, real: Tensor, out: Tensor) -> None:
 
 def _squares(messages: list[Tensor], real: Tensor) -> Tensor:
     return squared_norm(decode_sum(messages, real))
+
+
+def _encode_change(master: Tensor, replica: Tensor, real: Tensor, step: Step, out: Tensor) -> None:
+    assert step.finite is not None
+    out.copy_(encode(without_padding((master.float() - replica) * step.finite, real), real))
 
 
 def _update_and_encode(
@@ -41,8 +55,7 @@ def _update_and_encode(
 ) -> None:
     # Decoding a second time is cheaper than holding the float32 sum.
     update(rule, h, master, decode_sum(messages, real), state, step)
-    assert step.finite is not None
-    out.copy_(encode(without_padding((master.float() - replica) * step.finite, real), real))
+    _encode_change(master, replica, real, step, out)
 
 
 def _add_to_replica(replica: Tensor, message: Tensor, real: Tensor, keys: Tensor) -> None:
@@ -54,43 +67,68 @@ def _scale_residual(grad: Tensor, clip: Tensor) -> None:
 
 
 class OneBit(Exchange):
+    name = "onebit"
     keeps_residual = True
 
+    @classmethod
+    def warning(cls, rule: Rule) -> str | None:
+        if rule.state:
+            return None
+        return f"{rule.name} has no momentum to average out the noise of onebit, so expect a higher loss than dense"
+
+    @classmethod
+    def default_lead(cls, rule: Rule) -> float:
+        """Fed-back errors arrive late, and sign-like rules answer a lag with larger swings; looking ahead cancels it.
+        It also lets more of the codec's noise through, which a matrix rule would amplify."""
+        return 2.0 if "lead" in rule.reads and rule.state and not rule.matrix else super().default_lead(rule)
+
+    @classmethod
+    def cost(cls, sizes: Sizes) -> Cost:
+        state = (sizes.state_elements + sizes.parameters) * sizes.state_bytes / sizes.ranks
+        packed, residual = sizes.parameters * PACKED_BYTES, sizes.parameters * sizes.grad_bytes
+        in_node = (residual + packed if sizes.nodes > 1 else 2 * packed) * others_share(sizes.ranks_per_node)
+        return Cost(state, 2 * packed, state + residual, in_node, 2 * packed * others_share(sizes.nodes))
+
     @cached_property
-    def _mail(self) -> Mail:
-        return Mail(self.flat, self.wire)
+    def _route(self) -> PackedRoute:
+        return PackedRoute(self.buckets, self.flat.blocks, self.grid)
 
     def send(self, bucket: Bucket) -> None:
         grad, lane = self.flat.grad, bucket.lane
         if len(bucket.lanes) > 1:
             # A node's ranks first pool their gradients densely, so that the slow link carries one message a node.
-            Reduction(self.wire, grad, bucket.lanes).wait()
+            ReduceScatter(self.grid.node, grad, bucket.lanes).wait()
             grad[bucket.blocks.start : lane.start].zero_()
             grad[lane.stop : bucket.blocks.stop].zero_()
-        if lane.stop > lane.start:
-            self.kernel(_encode_gradient)(grad[lane], self.flat.real[lane], self._mail.box[lane])
-        self._mail.send_up(bucket)
+        if length(lane):
+            self.kernel(_encode_gradient)(grad[lane], self.flat.real[lane], self._route.buffer[lane])
+        self._route.scatter(bucket)
 
-    def squares(self) -> Tensor:
+    def squares(self) -> list[Tensor]:
         kernel, real = self.kernel(_squares), self.flat.real
-        return self.total([kernel(self._mail.received(bucket), real[bucket.own]) for bucket in self.owned()])
+        return [kernel(self._route.received(bucket), real[bucket.own]) for bucket in self.owned()]
 
     def gradient(self, bucket: Bucket) -> Tensor:
-        return decode_sum(self._mail.received(bucket), self.flat.real[bucket.own])
+        return self.kernel(decode_sum)(self._route.received(bucket), self.flat.real[bucket.own])
 
-    def apply(self, settings: Settings, clip: Tensor, seed: Tensor) -> None:
+    def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
         replica, real = self.flat.replica, self.flat.real
 
         def write(bucket: Bucket, out: Tensor) -> None:
-            (h, step), own = settings[bucket.group], bucket.own
-            master, messages, state = self.weights(bucket), self._mail.received(bucket), self.state(bucket)
-            self.kernel(_update_and_encode)(self.rule, h, master, messages, state, step, replica[own], real[own], out)
+            (rule, h, step), own, master = groups[bucket.group], bucket.own, self.weights(bucket)
+            if rule.matrix:
+                self.update_matrices(bucket, groups[bucket.group], self.gradient(bucket))
+                self.kernel(_encode_change)(master, replica[own], real[own], step, out)
+            else:
+                messages, state = self._route.received(bucket), self.state(bucket)
+                kernel = self.kernel(_update_and_encode, rule)
+                kernel(rule, h, master, messages, state, step, replica[own], real[own], out)
 
         keys = block_keys(seed, self.flat.blocks)
         # Unscaled, a clipped spike would drain out of the residual over dozens of steps. Only on a CPU is it free to
         # look whether there was one.
         rescale = clip.is_cuda or clip.item() != 1
-        for bucket, message in self._mail.send_down(write):
+        for bucket, message in self._route.all_gather(write):
             blocks = bucket.blocks
             self.kernel(_add_to_replica)(replica[blocks], message, real[blocks], keys[blocks])
             if rescale:

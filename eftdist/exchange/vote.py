@@ -4,15 +4,16 @@ A tie is settled by a fair coin, seeded by the step and the element's index; so 
 its update is zero. A rank abstains on a block that is all zero, and a block on which all abstain stays where it is.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from eftdist.comm.codec import block_keys, decode_sum, noise, pack, scale_of, squared_norm, store_rounded
-from eftdist.exchange.base import Exchange, Settings
-from eftdist.exchange.flat import Bucket
-from eftdist.exchange.packed import Mail
+from eftdist.comm.codec import PACKED_BYTES, block_keys, decode_sum, noise, pack, scale_of, squared_norm, store_rounded
+from eftdist.exchange.base import Cost, Exchange, GroupStep, Sizes
+from eftdist.exchange.ownership import Bucket
+from eftdist.exchange.packed import PackedRoute
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, descend, direction, store
 
@@ -40,9 +41,28 @@ def _follow(h: Hyper, size: float, replica: Tensor, result: Tensor, real: Tensor
 
 
 class Vote(Exchange):
+    name = "vote"
+    pools = reshards = False
+
+    @classmethod
+    def refusal(cls, rule: Rule, h: Hyper) -> str | None:
+        if rule.sign_size(h) is not None:
+            return None
+        return (
+            f"vote needs a sign rule (signsgd, signum, lion, or p1 = 2 and p2 = 0), and {rule.name} is not one. "
+            "dense and onebit take any rule."
+        )
+
+    @classmethod
+    def cost(cls, sizes: Sizes) -> Cost:
+        state, both_ways = sizes.state_elements * sizes.state_bytes, 2 * sizes.parameters * PACKED_BYTES
+        to_each, neighbours = both_ways / sizes.ranks, sizes.ranks_per_node
+        between_nodes = to_each * (sizes.ranks - neighbours) * neighbours
+        return Cost(state, both_ways, state, to_each * (neighbours - 1), between_nodes)
+
     @cached_property
-    def _mail(self) -> Mail:
-        return Mail(self.flat, self.wire)
+    def _route(self) -> PackedRoute:
+        return PackedRoute(self.buckets, self.flat.blocks, self.grid)
 
     def span(self, bucket: Bucket) -> slice:
         return bucket.blocks
@@ -53,31 +73,32 @@ class Vote(Exchange):
     def send(self, bucket: Bucket) -> None:
         """Nothing can go early: no rank may move its momentum until all know that the step is finite."""
 
-    def squares(self) -> Tensor:
-        """No rank sees the global gradient. This is its squared norm if the ranks' parts are orthogonal."""
-        return self.total([self.kernel(squared_norm)(self.gradient(bucket)) for bucket in self.flat.buckets])
+    def squares(self) -> list[Tensor]:
+        """No rank sees the global gradient. These add up to its squared norm if the ranks' parts are orthogonal."""
+        return [self.kernel(squared_norm)(self.gradient(bucket)) for bucket in self.buckets]
 
     def gradient(self, bucket: Bucket) -> Tensor:
         return self.flat.grad[bucket.blocks]
 
-    def apply(self, settings: Settings, clip: Tensor, seed: Tensor) -> None:
-        flat, size = self.flat, self.wire.size
+    def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
+        flat, route, size = self.flat, self._route, self.grid.world.size
         own_coins, ties, rounding = (
-            block_keys(seed * (size + 2) + stream, flat.blocks) for stream in (self.wire.rank, size, size + 1)
+            block_keys(seed * (size + 2) + stream, flat.blocks) for stream in (self.grid.world.index, size, size + 1)
         )
-        for bucket in flat.buckets:
-            (h, step), blocks = settings[bucket.group], bucket.blocks
+        for bucket in self.buckets:
+            (rule, h, step), blocks = groups[bucket.group], bucket.blocks
             assert step.scale is not None
             step = step._replace(scale=step.scale * size)  # a rank's part stands for the whole gradient
             w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
-            self._mail.box[blocks] = self.kernel(_cast)(self.rule, h, w, g, state, step, own_coins[blocks])
-            self._mail.send_up(bucket)
+            route.buffer[blocks] = self.kernel(_cast, rule)(rule, h, w, g, state, step, own_coins[blocks])
+            route.scatter(bucket)
 
         def count(bucket: Bucket, out: Tensor) -> None:
-            out.copy_(self.kernel(majority)(self._mail.received(bucket), flat.real[bucket.own], ties[bucket.own]))
+            out.copy_(self.kernel(majority)(route.received(bucket), flat.real[bucket.own], ties[bucket.own]))
 
-        for bucket, result in self._mail.send_down(count):
-            (h, step), blocks = settings[bucket.group], bucket.blocks
-            sign_size = self.rule.sign_size(h)
+        for bucket, result in route.all_gather(count):
+            (rule, h, step), blocks = groups[bucket.group], bucket.blocks
+            sign_size = rule.sign_size(h)
             assert sign_size is not None
-            self.kernel(_follow)(h, sign_size, flat.replica[blocks], result, flat.real[blocks], step, rounding[blocks])
+            follow = self.kernel(_follow, rule)
+            follow(h, sign_size, flat.replica[blocks], result, flat.real[blocks], step, rounding[blocks])

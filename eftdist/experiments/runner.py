@@ -11,6 +11,8 @@ from typing import Any
 import yaml
 
 from eftdist import processes
+from eftdist.config.overrides import Overrides
+from eftdist.config.settings import RULE_SETTINGS, flag
 from eftdist.errors import Exit, Failure, gist
 from eftdist.reporter import Reporter
 from eftdist.train.pretrain import pretrain
@@ -32,8 +34,8 @@ def _run(values: dict[str, Any], log: Path, environment: dict[str, str], enter: 
     if enter:
         enter()
     try:
-        outcome = pretrain(None, values, _Log())
-        code, message = outcome.code, outcome.message
+        status = pretrain(Overrides.read(None, values), _Log())
+        code, message = status.code, status.message
     except (Failure, OSError) as error:
         code, message = getattr(error, "code", Exit.FAILED), gist(error)
     except KeyboardInterrupt:
@@ -70,7 +72,7 @@ def shell_command(given: dict[str, Any], out: Path) -> str:
     config = out.with_name(f"{out.name}.yaml")
     config.parent.mkdir(parents=True, exist_ok=True)
     config.write_text(yaml.safe_dump(given, allow_unicode=True), encoding="utf-8")
-    rule = ["--opt", given["opt"]] if given.get("opt") else []
+    rule = [word for name in RULE_SETTINGS if given.get(name) for word in (flag(name), given[name])]
     return shlex.join(
         [sys.executable, "-m", "eftdist", "pretrain", "--config", str(config), *rule, "--out", str(out), "--resume"]
     )

@@ -10,17 +10,20 @@ from typing import Any
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster import hardware
 from eftdist.cluster.placement import check_batch_fits
-from eftdist.config.resolve import resolve
+from eftdist.config.overrides import Overrides
 from eftdist.config.settings import Settings, parse
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
+from eftdist.exchange.kinds import EXCHANGES
 from eftdist.experiments import network, projection
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.experiments.runner import shell_command
 from eftdist.experiments.scale_views import draw, tables
-from eftdist.models.shapes import flops_per_token, model_label, parameters, shape_of
+from eftdist.models.shapes import model_label
+from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
+from eftdist.train.job import configure
 
 FORMAT_VERSION = 1
 # Only speed matters here, so the runs are short and need no download. Settings that are given win.
@@ -81,7 +84,7 @@ def _measured(case: Case, out: Path) -> dict[str, Any]:
 
 def _with_efficiency(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Tokens a second and rank, against the smallest dense run, or else the smallest run."""
-    base = min(rows, key=lambda row: (row["ranks"], row["exchange"] != "dense"))
+    base = min(rows, key=lambda row: (row["ranks"], not EXCHANGES[row["exchange"]].exact))
     return [
         row | {"efficiency": row["tokens_per_s"] / row["ranks"] * base["ranks"] / base["tokens_per_s"]} for row in rows
     ]
@@ -90,7 +93,7 @@ def _with_efficiency(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _flops(row: dict[str, Any], model: Any, vocabulary: int) -> float:
     """Of a rank's step, with as many rows as it had when it was measured."""
     tokens = row["batch_size"] / row["ranks"] * row["seq_len"]
-    return tokens * flops_per_token(shape_of(model), vocabulary, row["seq_len"])
+    return tokens * model_spec(model, vocabulary, row["seq_len"]).flops_per_token
 
 
 def _both_ways(row: dict[str, Any]) -> float:
@@ -120,8 +123,8 @@ def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: flo
         known = projection.Calibration(rate, _both_ways(row), efficiency)
         sizes = [(row["model"], row["ranks"], 1, row["vocabulary"]), *((*size, _T5_VOCABULARY) for size in _PROJECTED)]
         for (model, nodes, nproc, vocabulary), link in product(sizes, links):
-            count = parameters(shape_of(model), vocabulary)
-            pooled = replace(known, bytes_both_ways=known.bytes_both_ways * (nproc if exchange == "vote" else 1))
+            count = model_spec(model, vocabulary, row["seq_len"]).parameters
+            pooled = replace(known, bytes_both_ways=known.bytes_both_ways * (1 if EXCHANGES[exchange].pools else nproc))
             compute, waiting = pooled.step(count, _flops(row, model, vocabulary), nodes, link)
             where = {"model": model_label(model), "exchange": exchange, "nodes": nodes, "ranks": nodes * nproc}
             timing = {"step_seconds": compute + waiting, "compute_seconds": compute, "wait_seconds": waiting}
@@ -132,7 +135,7 @@ def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: flo
 def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float], out: Path, reporter: Reporter) -> None:
     machine = hardware.probe()
     for case in wanted:
-        resolve(None, _values(given, case, out), machine, case.nodes * case.nproc > 1, Reporter())
+        configure(Overrides.read(None, _values(given, case, out)), machine, case.nodes * case.nproc, Reporter())
     waiting = list({case.name: case for case in wanted if not RunFolder(out / case.name).finished()}.values())
     most = max((case.nodes * case.nproc for case in waiting), default=0)
     if most > machine.gpus > 0:

@@ -9,13 +9,14 @@ from typing import Any
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster import hardware
-from eftdist.config.resolve import resolve
+from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.errors import BadInput, Exit
 from eftdist.experiments.grid import Point, edges
 from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
 from eftdist.report.report import report
 from eftdist.reporter import Reporter
+from eftdist.train.job import configure
 from eftdist.units import counted
 
 
@@ -28,7 +29,7 @@ def _check(points: list[Point], out: Path, machine: hardware.Machine) -> None:
     for point in points:
         values = _values(point, out)
         try:
-            resolve(None, values, machine, values["nproc"] > 1, Reporter())
+            configure(Overrides.read(None, values), machine, values["nproc"], Reporter())
         except BadInput as error:
             raise BadInput(f"{point.name}: {error}") from error
 

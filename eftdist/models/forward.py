@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from eftdist.models.batch import MicroBatch
 from eftdist.optim.fusion import fused, own_compilation
-from eftdist.train.batches import MicroBatch
 
 HEAD_CHUNK = {"cpu": 512, "cuda": 4096}  # tokens whose logits exist at once
 

@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from eftdist.config.settings import parse_switch
 from eftdist.config_files import read_mapping, shipped
 from eftdist.errors import BadInput, unknown
-from eftdist.units import parse_count, parse_number
+from eftdist.units import parse_count, parse_number, parse_switch
 
 Shape = dict[str, Any]
 
@@ -99,6 +98,11 @@ def block_parameters(shape: Shape) -> int:
     block += (query + 2 * key + hidden) * shape.get("attention_bias", False)
     block += (2 * inner + hidden) * shape.get("mlp_bias", False)
     return shape["num_hidden_layers"] * block + hidden
+
+
+def body_size(model: str | Shape) -> int:
+    """The parameters outside the tables, by which a model's nearest preset is found."""
+    return block_parameters(shape_of(model))
 
 
 def parameters(shape: Shape, vocabulary: int) -> int:

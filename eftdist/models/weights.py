@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from eftdist.data.tokenizer import copy_tokenizer
 from eftdist.errors import BadInput, gist
 from eftdist.models.shapes import Shape
 
@@ -23,13 +22,13 @@ def llama_config(shape: Shape, vocabulary: int, seq_len: int, end_token: int) ->
     try:
         config = LlamaConfig(**given, vocab_size=vocabulary, bos_token_id=None, eos_token_id=end_token)
         config.architectures = ["LlamaForCausalLM"]
-        _skeleton(config)
+        skeleton(config)
     except Exception as error:  # transformers raises many kinds
         raise BadInput(f"transformers cannot build this model: {type(error).__name__}: {gist(error)}") from error
     return config
 
 
-def _skeleton(config: LlamaConfig) -> LlamaForCausalLM:
+def skeleton(config: LlamaConfig) -> LlamaForCausalLM:
     with torch.device("meta"):
         return LlamaForCausalLM(config)
 
@@ -37,7 +36,7 @@ def _skeleton(config: LlamaConfig) -> LlamaForCausalLM:
 @torch.no_grad()
 def build_model(config: LlamaConfig, dtype: torch.dtype, device: torch.device, seed: int) -> LlamaForCausalLM:
     """Drawn in float32 on the host, a tensor at a time: a seed gives the same start on any device, in any precision."""
-    model = _skeleton(config).to(dtype).to_empty(device=device)
+    model = skeleton(config).to(dtype).to_empty(device=device)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)  # its frequencies stay in float32
@@ -68,7 +67,7 @@ def check_weights(config: LlamaConfig, folder: Path) -> None:
                 found |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise BadInput(f"the weights in {folder} are damaged: {gist(error)}") from error
-    for name, param in _skeleton(config).named_parameters():
+    for name, param in skeleton(config).named_parameters():
         if found.get(name) != list(param.shape):
             raise BadInput(f"{folder} has {name} as {found.get(name, 'missing')}; this model needs {list(param.shape)}")
 
@@ -82,12 +81,16 @@ def load_weights(model: LlamaForCausalLM, folder: Path) -> None:
                 params[name].copy_(file.get_tensor(name))
 
 
-def write_model(folder: Path, weights: dict[str, Tensor], config: LlamaConfig, tokenizer_folder: Path) -> None:
+def write_model(
+    folder: Path, weights: dict[str, Tensor], config: LlamaConfig, side_files: dict[str, bytes]
+) -> list[str]:
     config = copy.deepcopy(config)
     config.dtype = next(iter(weights.values())).dtype
     config.save_pretrained(folder)
-    copy_tokenizer(tokenizer_folder, folder)
+    for name, content in side_files.items():
+        (folder / name).write_bytes(content)
     save_tensors(weights, folder / WEIGHTS)
+    return ["config.json", *side_files, WEIGHTS]
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

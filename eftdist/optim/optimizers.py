@@ -1,16 +1,16 @@
 """The rules as `torch.optim.Optimizer`s, for anyone's training loop."""
 
-import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from eftdist.optim.fusion import can_compile, fused
-from eftdist.optim.rules import Hyper, Rule, find_rule
-from eftdist.optim.update import Step, direction, scalar, sum_of_squares, update
+from eftdist.optim.groups import RuleGroups, is_cycled
+from eftdist.optim.rules import Hyper, Rule, is_elementwise
+from eftdist.optim.update import Step, direction, matrix_shape, scalar, sum_of_squares, update
 
 # Compiling takes seconds, which a smaller group would not win back; and calling a kernel costs more than a small
 # tensor's whole update.
@@ -18,16 +18,12 @@ _FUSE_GROUPS_FROM = 2**22
 _FUSE_TENSORS_FROM = 2**14
 
 
-def group_defaults(rule: Rule, lr: float, settings: dict[str, Any]) -> dict[str, Any]:
-    h = rule.hyper(**settings)
-    return {"lr": lr} | {name: getattr(h, name) for name in rule.reads}
-
-
-def group_hyper(rule: Rule, group: dict[str, Any]) -> Hyper:
-    """A parameter group's settings, checked."""
-    if not isinstance(group["lr"], Tensor) and not 0 <= group["lr"] < math.inf:
-        raise ValueError(f"lr must be in [0, ∞), not {group['lr']}")
-    return rule.hyper(**{name: group[name] for name in rule.reads})
+class _Work(NamedTuple):
+    param: Tensor
+    rule: Rule
+    h: Hyper
+    step: Step
+    fuse: bool
 
 
 def _local(x: Tensor) -> Tensor:
@@ -45,7 +41,7 @@ def _update_rounded(
     remainder.copy_(exact - w)
 
 
-class RuleOptimizer(torch.optim.Optimizer):
+class RuleOptimizer(RuleGroups):
     """Any rule, by name or from `@rule`, with that rule's settings as keywords.
 
     `fused` compiles the update into one pass. By default that is done for large models, where a compiler exists.
@@ -54,15 +50,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     def __init__(
         self, params: ParamsT, rule: str | Rule, lr: float, *, fused: bool | None = None, **settings: Any
     ) -> None:
-        self._rule = find_rule(rule)
-        super().__init__(params, group_defaults(self._rule, lr, settings) | {"fused": fused})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_rule": self._rule}
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        group_hyper(self._rule, self.defaults | param_group)
-        super().add_param_group(param_group)
+        super().__init__(params, rule, lr, settings, fused=fused)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -79,55 +67,64 @@ class RuleOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         work = [item for group in self.param_groups for item in self._work(group)]
-        norm = self._norm(work) if self._rule.gain and work else None
-        for param, h, step, fuse in work:
-            if self._rule.gain and norm is not None:
-                step = step._replace(gain=self._rule.gain(norm, h).to(param.device))
-            self._update(param, h, step, fuse)
+        norms = {rule: self._norm(rule, work) for rule in {item.rule for item in work} if rule.gain}
+        for param, rule, h, step, fuse in work:
+            if rule.gain:
+                step = step._replace(gain=rule.gain(norms[rule], h).to(param.device))
+            self._update(param, rule, h, step, fuse)
         return loss
 
-    def _work(self, group: dict[str, Any]) -> Iterator[tuple[Tensor, Hyper, Step, bool]]:
+    def _work(self, group: dict[str, Any]) -> Iterator[_Work]:
         """Counts a step for each parameter that has a gradient, and yields what its update needs."""
-        h = group_hyper(self._rule, group)
+        rule, h = self.rule_of(group), self.hyper_of(group)
         large = sum(param.numel() for param in group["params"]) >= _FUSE_GROUPS_FROM
         for param in group["params"]:
             if param.grad is None:
                 continue
             if param.grad.is_sparse or param.is_complex():
-                raise ValueError(f"{self._rule.name} needs real parameters with dense gradients")
+                raise ValueError(f"{rule.name} needs real parameters with dense gradients")
+            if (rule.matrix and param.ndim < 2) or (_local(param) is not param and not is_elementwise(rule)):
+                raise ValueError(f"{rule.name} needs whole matrices, which FSDP and ZeRO cut up; use ShardedOptimizer")
             state = self.state[param]
             if "step" not in state:
                 dtype = torch.promote_types(param.dtype, torch.float32)
-                names = self._rule.state + (("remainder",) if dtype != param.dtype else ())
+                names = rule.state + (("remainder",) if dtype != param.dtype else ())
                 state.update({name: torch.zeros_like(param, dtype=dtype) for name in names}, step=0)
             state["step"] += 1
             fuse = large and param.numel() >= _FUSE_TENSORS_FROM if group["fused"] is None else group["fused"]
+            # A fused kernel sees flat tensors.
+            fuse = fuse and is_elementwise(rule) and not is_cycled(group) and can_compile(param.device)
             step = Step(scalar(group["lr"], param.device), scalar(state["step"], param.device))
-            yield param, h, step, fuse and can_compile(param.device)
+            yield _Work(param, rule, h, step, fuse)
 
-    def _norm(self, work: list[tuple[Tensor, Hyper, Step, bool]]) -> Tensor:
-        """‖u‖ over all parameters."""
+    def _norm(self, rule: Rule, work: list[_Work]) -> Tensor:
+        """‖u‖ over all of this rule's parameters."""
         squares = []
-        for param, h, step, _ in work:
+        for param, _, h, step, _ in (item for item in work if item.rule is rule):
             assert param.grad is not None
             if _local(param) is not param:
-                raise ValueError(f"{self._rule.name} takes a norm of the whole model; shard it with ShardedOptimizer")
-            state = [self.state[param][name] for name in self._rule.state]
-            u = direction(self._rule, h, param, param.grad, state, step)[0]
-            squares.append(sum_of_squares(u).to(work[0][0].device))
+                raise ValueError(f"{rule.name} takes a norm of the whole model; shard it with ShardedOptimizer")
+            u = direction(rule, h, param, param.grad, [self.state[param][name] for name in rule.state], step)[0]
+            squares.append(sum_of_squares(u).to(work[0].param.device))
         return torch.stack(squares).sum().sqrt()
 
-    def _update(self, param: Tensor, h: Hyper, step: Step, fuse: bool) -> None:
+    def _update(self, param: Tensor, rule: Rule, h: Hyper, step: Step, fuse: bool) -> None:
         assert param.grad is not None
-        held = self.state[param]
-        w, g, *state = tensors = [_local(x) for x in (param, param.grad, *(held[name] for name in self._rule.state))]
-        if "remainder" in held:
+        names = [name for name in (*rule.state, "remainder") if name in self.state[param]]
+        originals = tensors = [_local(x) for x in (param, param.grad, *(self.state[param][name] for name in names))]
+        if rule.matrix:
+            tensors = [x.reshape(1, *matrix_shape(x)) for x in originals]
+        w, g, *state = tensors
+        if "remainder" in names:
             # Never fused: the compiler would drop the very rounding that the remainder measures.
-            _update_rounded(self._rule, h, w, _local(held["remainder"]), g, state, step)
+            _update_rounded(rule, h, w, state[-1], g, state[:-1], step)
         elif fuse and all(x.is_contiguous() for x in tensors):
-            fused(update, self._rule)(self._rule, h, w.view(-1), g.view(-1), [x.view(-1) for x in state], step)
+            fused(update, rule)(rule, h, w.view(-1), g.view(-1), [x.view(-1) for x in state], step)
         else:
-            update(self._rule, h, w, g, state, step)
+            update(rule, h, w, g, state, step)
+        for original, x in zip(originals, tensors, strict=True):
+            if x.data_ptr() != original.data_ptr():  # reshaping copied it, as for filters stored channels last
+                original.copy_(x.view(original.shape))
 
 
 class EFT(RuleOptimizer):

@@ -1,14 +1,16 @@
 """The update rules, as pure functions of tensors.
 
 A rule is `function(g, *state, h, t) -> (u, *new_state)`: the gradient, the rule's state (zeros at first), the settings
-and the number of this step, from 1. It works element by element, so it gives the same result on any slice of a model.
-`update.py` then takes the step w ← w·(1 − lr·wd) − lr·u.
+and the number of this step, from 1. `update.py` then takes the step w ← w·(1 − lr·wd) − lr·u.
+
+Most rules work element by element, and so give the same result on any slice of a model. A matrix rule gets whole
+matrices, as a batch [n, rows, columns].
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +80,7 @@ class Rule:
     sign_size: Callable[[Hyper], float | None] = _no_sign_size
     finite_time: bool = False  # F, or its sign limit
     ranges: Mapping[str, Interval] | None = None  # where they are not the usual ones
+    matrix: bool = False
 
     def hyper(self, **settings: float) -> Hyper:
         """This rule's defaults under `settings`. Raises ValueError, with the range, for one outside it."""
@@ -94,15 +97,48 @@ class Rule:
     def in_sign_limit(self, h: Hyper) -> bool:
         return self.finite_time and self.sign_size(h) is not None
 
+    def __deepcopy__(self, memo: object) -> "Rule":
+        return self
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled optimizer holds its rule, and an older pickle lacks what the rule has declared since."""
         current = RULES.get(state["name"])
         self.__dict__.update(vars(current) if current and current.function is state["function"] else state)
 
 
-def rule(*state: str) -> Callable[[Callable[..., Outputs]], Rule]:
-    """Decorate `function(g, *state, h, t) -> (u, *new_state)` as a rule whose state has these names."""
-    return lambda function: Rule(function.__name__, function, state)
+def _each_matrix(function: Callable[..., Outputs], *arguments: Any) -> Outputs:
+    *batches, h, t = arguments
+    results = [function(*matrices, h, t) for matrices in zip(*batches, strict=True)]
+    return tuple(torch.stack(outputs) for outputs in zip(*results, strict=True))
+
+
+def rule(*state: str, matrix: bool = False) -> Callable[[Callable[..., Outputs]], Rule]:
+    """Decorate `function(g, *state, h, t) -> (u, *new_state)` as a rule whose state has these names. With `matrix`,
+    each call gets one whole matrix."""
+    if not matrix:
+        return lambda function: Rule(function.__name__, function, state)
+    return lambda function: Rule(function.__name__, partial(_each_matrix, function), state, matrix=True)
+
+
+@cache
+def is_elementwise(rule: Rule) -> bool:
+    """By trial: the result must not follow the tensor's shape, nor an element's neighbours."""
+    if rule.matrix or rule is RULES.get(rule.name):
+        return not rule.matrix
+
+    def u(g: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            state = [g.abs() / 2 for _ in rule.state]
+            return rule.function(g.clone(), *state, rule.hyper(), torch.ones((), dtype=torch.float64))[0].flatten()
+
+    g = torch.arange(1.0, 257).sin()
+    changed = torch.cat([g[:64], 5 * g[64:].flip(0) + 3])
+    try:
+        trials = [u(g), u(g.view(2, 128)), u(changed)]
+    except (RuntimeError, IndexError, ValueError):  # as the functions of matrices raise for a vector
+        return False
+    return all(torch.allclose(trials[0][:64], other[:64], rtol=1e-4, equal_nan=True) for other in trials[1:])
 
 
 def saturate(x: Tensor) -> Tensor:
@@ -239,11 +275,15 @@ RULES = {
         _sign_rule("lion", lion, ("momentum",), ("beta", "beta2", *_DECAY), {"beta": 0.95, "beta2": 0.98}),
     )
 }
+REST = "eftom"  # the rule for what a matrix rule doesn't take, unless another is named
 
 
 def find_rule(name: str | Rule) -> Rule:
     if isinstance(name, Rule):
         return name
+    if not isinstance(name, str):
+        what = getattr(name, "__name__", type(name).__name__)
+        raise TypeError(f"{what} is not a rule. Give a name ({', '.join(RULES)}), or a function decorated with @rule.")
     if name.lower() not in RULES:
         raise ValueError(f"unknown rule {name!r}; choose from {', '.join(RULES)}")
     return RULES[name.lower()]

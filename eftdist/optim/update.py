@@ -30,6 +30,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def matrix_shape(x: Tensor) -> tuple[int, int]:
+    """A convolution's filters count as a matrix, with a row each."""
+    return len(x), x.shape[1:].numel()
+
+
 def direction(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], step: Step) -> Outputs:
     """(u, *new_state), changing nothing."""
     g = widen(g) if step.scale is None else widen(g) * step.scale
@@ -61,3 +66,14 @@ def update(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], 
     if step.gain is not None:
         u = saturate((u.double() * step.gain).to(u.dtype))  # the gain of a denormal norm is past float32
     store([w, *state], [descend(h, w, u, step), *new_state], step)
+
+
+def clip_or_skip(norm: Tensor, clip: float | None, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a step with this gradient norm is taken, and clipping's factor (0 if it is not).
+
+    Advances `counts`: the steps taken, skipped, and skipped in a row.
+    """
+    finite = norm.isfinite()
+    counts.copy_(torch.stack([counts[0] + finite, counts[1] + ~finite, (counts[2] + 1) * ~finite]))
+    factor = (clip / (norm + 1e-6)).clamp(max=1) if clip else torch.ones_like(norm)
+    return finite, torch.where(finite, factor, 0.0)

@@ -1,1 +1,1 @@
-"""One pretraining run, from its settings to its folder."""
+"""A run: its set-up, its batches, the loop, its metrics, and estimates of what it will cost."""

@@ -1,37 +1,18 @@
 """One rank's share of a global batch, as micro-batches on its device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from eftdist.data.rows import Rows
-
-
-class MicroBatch(NamedTuple):
-    """Padding is on the right, where causal attention never looks, so no mask is needed."""
-
-    ids: Tensor  # [rows, width]
-    places: Tensor  # [n]: the positions, in the flattened ids, that have a next token to predict
-
-    def targets(self) -> Tensor:
-        return self.ids.view(-1)[self.places + 1]
-
-    def to(self, device: torch.device) -> "MicroBatch":
-        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
-
-
-@dataclass(frozen=True)
-class Batch:
-    micro_batches: list[MicroBatch]  # this rank's
-    tokens: int  # real ones, over all ranks
-    targets: int  # over all ranks: what the summed loss is divided by
+from eftdist.models.batch import Batch, MicroBatch
+from eftdist.reporter import Reporter
 
 
 @dataclass(frozen=True)
@@ -69,3 +50,19 @@ class Batcher:
             for step in steps:
                 batch, coming = coming.result(), reader.submit(read, step + 1)
                 yield step, batch
+
+
+@torch.no_grad()
+def summed_loss(
+    loss_of: Callable[[MicroBatch], Tensor], batcher: Batcher, rows: Rows, reporter: Reporter
+) -> tuple[float, int]:
+    """This rank's part of the loss over all of `rows`, summed over tokens; and the number of those on all ranks."""
+    losses, targets, stride = [], 0, batcher.micro_batch_size * batcher.ranks
+    for start in range(0, rows.count, stride):
+        reporter.progress("Validating", start, rows.count)
+        indices = np.arange(start, min(start + stride, rows.count))
+        batch = batcher.batch(rows, indices)
+        losses += [loss_of(micro_batch) for micro_batch in batch.micro_batches]
+        targets += batch.tokens - len(indices)
+    reporter.progress("Validating", rows.count, rows.count)
+    return torch.stack(losses).double().sum().item() if losses else 0.0, targets

@@ -6,7 +6,7 @@ import re
 import torch
 from torch import Tensor
 
-from eftdist.engines.sharded import Engine
+from eftdist.engines.base import Engine
 
 
 def snapshot(engine: Engine) -> dict[str, Tensor]:

@@ -1,104 +1,149 @@
 """The training loop. One rank runs the same one as many."""
 
 import math
-import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, NoReturn
 
-from eftdist.checkpoint.format import MODEL_FILES, PARTIAL
-from eftdist.errors import Diverged, Exit, Failure
-from eftdist.models.weights import write_model
-from eftdist.storage import sync
-from eftdist.train.diagnostics import layer_diagnostics, snapshot
-from eftdist.train.evaluate import summed_loss
-from eftdist.train.schedule import learning_rate
-from eftdist.train.startup import Run
+from eftdist.checkpoint.saver import Saver, Snapshot
+from eftdist.cluster.world import World
+from eftdist.config.schedule import learning_rate
+from eftdist.config.settings import Settings
+from eftdist.data.rows import Rows
+from eftdist.engines.base import Engine, Requests
+from eftdist.errors import Diverged, Exit, Failure, gist
+from eftdist.models.batch import Batch
+from eftdist.reporter import Reporter
+from eftdist.train.batches import Batcher, summed_loss
+from eftdist.train.recorder import Recorder
 from eftdist.units import parse_duration
 
 DIVERGED_AFTER = 20  # skipped steps in a row
+
+
+def train(trainer: "Trainer", wants_pause: Callable[[], bool]) -> Exit:
+    step, granted = trainer.first_step - 1, Requests()
+    trainer.recorder.begin()
+    for step, batch in trainer.batches():
+        lr, logs = learning_rate(trainer.settings, step), trainer.logs(step)
+        trainer.recorder.before_step(logs)
+        loss, granted = trainer.engine.step(batch, lr, Requests(wants_pause(), trainer.save_is_overdue()))
+
+        trainer.recorder.count(batch.tokens)
+        if logs:
+            trainer.record(trainer.recorder.measure(step, lr, loss))
+
+        leaves = granted.pause or step == trainer.last_step
+        trainer.save_if_due(step, requested=granted.save, leaves=leaves)
+        if leaves:
+            break
+    return trainer.conclude(step, granted.pause)
 
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def train(run: Run, wants_pause: Callable[[], bool]) -> Exit:
-    s, team, engine, recorder, saver = run.job.settings, run.team, run.engine, run.recorder, run.saver
-    last, step, paused = min(s.steps, s.stop_at or s.steps), run.step, 0.0
-    interval, saved_at = parse_duration(s.save_interval), time.monotonic()
-    recorder.begin()
-    for step, batch in run.batcher.steps(run.job.rows("train"), range(run.step + 1, last + 1), s.batch_size, s.seed):
-        # Any rank may ask to pause or to save. The answer travels while the step runs.
-        wishes = team.start_sum([wants_pause(), time.monotonic() - saved_at > interval and not saver.busy()])
-        logs = step in (1, s.steps, *s.eval_at) or _due(step, s.log_every) or _due(step, s.eval_every)
-        before = snapshot(engine) if logs and s.diagnostics else None
+@dataclass
+class Trainer:
+    """One rank's parts of a run, and the loop's decisions about them."""
 
-        lr = learning_rate(s, step)
-        loss = engine.step(batch, lr)
+    settings: Settings
+    world: World
+    engine: Engine
+    batcher: Batcher
+    train_rows: Rows
+    validation_rows: Rows
+    recorder: Recorder
+    saver: Saver
+    reporter: Reporter
+    first_step: int
+    lock: IO[str] | None  # held by the rank that keeps the run's folder on its disk
+    _saved_at: float = field(default_factory=time.monotonic)
 
-        paused, overdue = wishes()
-        leaves = bool(paused) or step == last
-        saves = leaves or bool(overdue) or step in s.eval_at or _due(step, s.save_every)
-        recorder.count(batch.tokens, engine.wire_bytes)
-        if logs:
-            record = recorder.measure(step, lr, loss, engine)
-            record |= {"layers": layer_diagnostics(engine, before)} if before else {}
-            if step in (s.steps, *s.eval_at) or _due(step, s.eval_every):
-                record["val_loss"] = _validate(run)
-            recorder.write(record)
-            if step == s.steps and not math.isfinite(record["val_loss"]):
-                _give_up(run, step, "the final validation loss is not finite")
+    @property
+    def last_step(self) -> int:
+        return min(self.settings.steps, self.settings.stop_at or self.settings.steps)
+
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        steps = range(self.first_step, self.last_step + 1)
+        return self.batcher.steps(self.train_rows, steps, self.settings.batch_size, self.settings.seed)
+
+    def validates(self, step: int) -> bool:
+        return step in (self.settings.steps, *self.settings.eval_at) or _due(step, self.settings.eval_every)
+
+    def logs(self, step: int) -> bool:
+        return step == 1 or _due(step, self.settings.log_every) or self.validates(step)
+
+    def save_is_overdue(self) -> bool:
+        overdue = time.monotonic() - self._saved_at > parse_duration(self.settings.save_interval)
+        return overdue and not self.saver.busy()
+
+    def validate(self) -> float:
+        with self.engine.result():
+            loss, targets = summed_loss(self.engine.loss, self.batcher, self.validation_rows, self.reporter)
+        return self.world.sum(loss)[0] / targets
+
+    def record(self, line: dict[str, float]) -> None:
+        step = int(line["step"])
+        if self.validates(step):
+            line["val_loss"] = self.validate()
+        self.recorder.write(line)
+        if step == self.settings.steps and not math.isfinite(line["val_loss"]):
+            self._give_up(step, "the final validation loss is not finite")
+
+    def save_if_due(self, step: int, *, requested: bool, leaves: bool) -> None:
+        s = self.settings
+        due = leaves or requested or step in s.eval_at or _due(step, s.save_every)
         # Reading the count waits for the device, so not on every step.
-        skipping = engine.skipped()[1] if logs or saves or _due(step, DIVERGED_AFTER) else 0
+        skipping = self.engine.skipped()[1] if due or self.logs(step) or _due(step, DIVERGED_AFTER) else 0
         if skipping >= min(DIVERGED_AFTER, max(2, s.steps // 2)):
-            _give_up(run, step, f"the last {skipping} steps had a gradient that was not finite")
-        saves = saves and (leaves or not skipping)  # a run in trouble must not push its good checkpoints out
-        if (saves or not saver.busy()) and (trouble := saver.finish()):
-            run.reporter.warn(trouble)
-        if saves:
-            saver.start(step, recorder.progress(), training_goes_on=not leaves)
-            saved_at = time.monotonic()
-        if leaves:
-            break
-    return _conclude(run, step, bool(paused))
+            self._give_up(step, f"the last {skipping} steps had a gradient that was not finite")
+        due = due and (leaves or not skipping)  # a run in trouble must not push its good checkpoints out
+        if due or not self.saver.busy():
+            if trouble := self.saver.finish():
+                self.reporter.warn(trouble)
+            self.recorder.note_saved(self.saver.saved_step)
+        if due:
+            self._save(step, training_goes_on=not leaves)
 
+    def _save(self, step: int, *, training_goes_on: bool) -> None:
+        began, trouble = time.perf_counter(), None
+        try:
+            shard = self.saver.on_host(self.engine.save(self.saver.draft(step)))
+        except OSError as error:
+            shard, trouble = {}, gist(error)
+        with self.engine.result():
+            weights = self.engine.weights()
+            weights = self.saver.on_host(weights) if self.lock else {}
+        held = time.perf_counter() - began if training_goes_on else None
+        self.saver.start(Snapshot(step, self.recorder.progress(), shard, weights, trouble), held)
+        self._saved_at = time.monotonic()
 
-def _validate(run: Run) -> float:
-    rows = run.job.rows("validation")
-    loss, targets = summed_loss(run.engine.loss, run.batcher, rows, run.reporter)
-    return run.team.sum(loss)[0] / targets
+    def _give_up(self, step: int, why: str) -> NoReturn:
+        self.saver.finish()
+        self.recorder.end("diverged", step, self.saver.timing)
+        self.world.gather(None)
+        s = self.settings
+        raise Diverged(
+            f"diverged at step {step:,}: {why}. Try a lower --lr, such as {s.lr / 3:.2g}, a longer --warmup or "
+            f"--clip 1. Earlier checkpoints of {s.out} are kept, and --fork-from starts from one."
+        )
 
-
-def _give_up(run: Run, step: int, why: str) -> None:
-    run.saver.finish()
-    run.recorder.end("diverged", step, run.saver.timing)
-    run.team.gather(None)
-    s = run.job.settings
-    raise Diverged(
-        f"diverged at step {step:,}: {why}. Try a lower --lr, such as {s.lr / 3:.2g}, a longer --warmup or --clip 1. "
-        f"Earlier checkpoints of {s.out} are kept, and --fork-from starts from one."
-    )
-
-
-def _conclude(run: Run, step: int, paused: bool) -> Exit:
-    job, trouble = run.job, run.saver.finish()
-    if step < job.settings.steps:
+    def conclude(self, step: int, paused: bool) -> Exit:
+        trouble = self.saver.finish()
+        self.recorder.note_saved(self.saver.saved_step)
+        if step < self.settings.steps:
+            if trouble:
+                raise Failure(trouble)
+            self.recorder.end("paused", step, self.saver.timing)
+            self.reporter.note(f"Paused after step {step:,}. Add --resume to go on.")
+            return Exit.PAUSED if paused else Exit.DONE
         if trouble:
-            raise Failure(trouble)
-        run.recorder.end("paused", step, run.saver.timing)
-        run.reporter.note(f"Paused after step {step:,}. Add --resume to go on.")
-        return Exit.PAUSED if paused else Exit.DONE
-    if trouble:
-        run.reporter.warn(trouble)  # the model alone may still fit
-    weights = run.engine.weights()
-    if run.lock and not job.folder.model.exists():
-        draft = job.folder.model.with_suffix(PARTIAL)
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        write_model(draft, weights, job.llama, job.store.folder)
-        for name in MODEL_FILES:
-            sync(draft / name)
-        draft.rename(job.folder.model)
-    run.recorder.end("done", step, run.saver.timing)
-    run.reporter.note(f"Done. The model is in {job.folder.model}.")
-    return Exit.DONE
+            self.reporter.warn(trouble)  # the model alone may still fit
+        with self.engine.result():
+            self.saver.write_result(self.engine.weights())
+        self.recorder.end("done", step, self.saver.timing)
+        self.reporter.note(f"Done. The model is in {self.recorder.folder.model}.")
+        return Exit.DONE

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.comm.codec import block_keys, decode_sum, encode, pack, store_rounded
-from eftdist.comm.transport import Wire
-from eftdist.exchange.flat import Flat, split
+from eftdist.exchange.flat import Flat
+from eftdist.exchange.ownership import split
 from eftdist.exchange.vote import majority
 from tests.reference import quantize
 
@@ -17,7 +17,7 @@ FULL = torch.tensor([128], dtype=torch.int32)
 def test_codec_matches_the_definition_on_any_tensors(sizes, exponent, seed):
     values = torch.randn(sum(sizes), generator=torch.Generator().manual_seed(seed)) * 10.0**exponent
     params = [part.clone().requires_grad_() for part in values.split(sizes)]
-    flat = Flat([params], Wire(torch.device("cpu")), None)
+    flat = Flat([params], None)
     message = encode(flat.replica, flat.real)
     assert (message.dtype, message.shape) == (torch.uint8, (sum(-(-size // 128) for size in sizes), 18))
     flat.replica.copy_(decode_sum([message], flat.real))

@@ -5,21 +5,23 @@ import pytest
 
 from eftdist.cluster.hardware import Machine
 from eftdist.cluster.placement import find_placement
-from eftdist.config.overrides import read_config
+from eftdist.config.overrides import Overrides, read_config
 from eftdist.config.paper import published
-from eftdist.config.resolve import resolve
+from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import parse
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
+from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
-from eftdist.train.schedule import learning_rate
+from eftdist.train import estimates
+from eftdist.train.job import configure
 
 CARD = Machine(1, "RTX 4090", 24 * 10**9, True, 8, None)
 
 
 def settle(config=None, machine=CARD, several=False, **flags):
-    return resolve(config, parse(flags), machine, several, Reporter())
+    return configure(Overrides.read(config, parse(flags)), machine, 2 if several else 1, Reporter())
 
 
 @pytest.mark.parametrize(
@@ -144,13 +146,13 @@ def test_defaults_follow_the_card():
     assert (settle().precision, settle(machine=old).precision) == ("bf16", "fp32")
     with pytest.raises(BadInput, match="V100 has no bf16"):
         settle(machine=old, precision="bf16")
-    plan = Plan(settle(model="llama-350m", batch_size=512), CARD, 32128, 4, 1)
-    rows = plan.micro_batch()
-    assert sum(plan.memory(rows).values()) < plan.memory_budget < sum(plan.memory(2 * rows).values())
-    held = sum(plan.memory(rows)[part] for part in ("weights", "gradients", "optimizer"))
-    assert held / plan.parameters == 4 + 8 / 4
-    assert (plan.grad_bytes(8), plan.grad_bytes(2)) == (2, 4)
-    assert plan.repays_compiling and not replace(plan, settings=settle(steps=100)).repays_compiling
+    plan = Plan(settle(model="llama-350m", batch_size=512), CARD, model_spec("llama-350m", 32128, 256), 4, 4, 1)
+    fitted = estimates.with_micro_batch(plan)
+    memory, doubled = estimates.memory(fitted), estimates.memory(replace(plan, micro_batch=2 * fitted.micro_batch))
+    assert sum(memory.values()) < estimates.memory_budget(plan) < sum(doubled.values())
+    assert sum(memory[part] for part in ("weights", "gradients", "optimizer")) / plan.model.parameters == 4 + 8 / 4
+    assert [replace(plan, micro_batch=rows).grad_bytes for rows in (8, 2)] == [2, 4]
+    assert estimates.wants_compiling(plan) and not estimates.wants_compiling(replace(plan, settings=settle(steps=100)))
 
 
 def test_nodes_are_read_from_slurm(monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from eftdist.exchange import ShardedOptimizer, flat
+from eftdist.exchange import ShardedOptimizer, ownership
 from eftdist.optim.rules import RULES
 from tests.harness import REPOSITORY, on_ranks
 from tests.reference import Reference, quantize
@@ -26,7 +26,7 @@ def gradient(step, rank):
 def make(dtype=torch.float32, device="cpu", start=START, **options):
     params = [part.to(device, dtype, copy=True).requires_grad_() for part in start.split(SIZES)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flat, "bucket_blocks", lambda *_: 4)  # several buckets, with uneven and empty parts
+        patch.setattr(ownership, "bucket_blocks", lambda *_: 4)  # several buckets, with uneven and empty parts
         return params, ShardedOptimizer(params, lr=LR, **{"average": False} | options)
 
 
@@ -62,7 +62,8 @@ def clip_factor(g, clip):
 
 @pytest.mark.parametrize(("size", "ranks_per_node"), [(1, 1), (3, 1), (4, 2)])
 def test_dense_equals_one_process_for_every_rule(size, ranks_per_node):
-    cases = [{"rule": name} for name in RULES] + [{"rule": "eftom", "clip": 5.0}, {"rule": "eft", "average": True}]
+    cases = [{"rule": name} for name, rule in RULES.items() if not rule.matrix]
+    cases += [{"rule": "eftom", "clip": 5.0}, {"rule": "eft", "average": True}]
     cases = [case | {"exchange": "dense", "ranks_per_node": ranks_per_node} for case in cases]
     for case, weights in zip(cases, agreed(size, cases), strict=True):
         reference = Reference(case["rule"], START.numpy())

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eftdist.models import forward
+from eftdist.models.batch import MicroBatch
 from eftdist.models.forward import FastLoss, reference_loss
 from eftdist.models.shapes import find_model, parameters, shape_of
 from eftdist.models.weights import build_model, llama_config
-from eftdist.train.batches import MicroBatch
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_hidden_layers": 2}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -7,9 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eftdist.optim import EFT, EFToM, PEFToM, RuleOptimizer, SignSGD, Signum
-from eftdist.optim.rules import RULES, Hyper, force
+from eftdist.optim import EFT, EFToM, PEFToM, RuleOptimizer, SignSGD, Signum, rules
+from eftdist.optim.rules import Hyper, force
 from tests.reference import Reference
+
+RULES = {name: rule for name, rule in rules.RULES.items() if not rule.matrix}
 
 CASES = [(name, {}) for name in RULES]
 CASES += [(name, {"lead": 2.0}) for name, rule in RULES.items() if "lead" in rule.reads]

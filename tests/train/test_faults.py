@@ -65,7 +65,7 @@ def test_a_run_moves_from_three_ranks_to_two_to_one(cli, exchange, tolerance):
     assert ours == pytest.approx(calm, abs=tolerance) and ours[-1] < ours[0] - 1
 
 
-def test_resume_needs_no_flags_and_refuses_other_mathematics(cli):
+def test_resume_needs_no_flags_and_refuses_other_settings(cli):
     cli(f"{TINY} --out calm --data short.txt")
     cli(f"{TINY} --out run --data short.txt --stop-at 5")
     assert "--lr was 0.01 and is now 0.02" in cli("pretrain --out run --resume --lr 0.02", expect=2)

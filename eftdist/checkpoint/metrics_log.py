@@ -1,0 +1,71 @@
+"""metrics.jsonl, which only reports: no trouble with it may end a run."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from eftdist.errors import gist
+from eftdist.reporter import Reporter
+
+Record = dict[str, Any]
+_IN_EVERY_LINE = {"step", "loss", "lr", "tokens", "seconds", "wire_bytes_total", "skipped"}
+
+
+def _parse(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    whole = isinstance(record, dict) and record.keys() >= _IN_EVERY_LINE and isinstance(record["step"], int)
+    return record if whole else None
+
+
+def _lines(path: Path) -> list[bytes]:
+    """The last may be cut short, by a crash or because it is being written, and is left out."""
+    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def read_metrics(path: Path) -> list[Record]:
+    """Passes over damaged lines."""
+    return [record for record in map(_parse, _lines(path)) if record]
+
+
+class MetricsLog:
+    """Appends whole lines. Those that find no room wait in memory, and go out with the next."""
+
+    def __init__(self, path: Path, through_step: int, reporter: Reporter) -> None:
+        """Cuts off the steps that are about to be run again, which needs no room on the disk."""
+        self._path, self._reporter, self._waiting, self._warned = path, reporter, b"", False
+        self._length = 0
+        for line in _lines(path):
+            if (record := _parse(line)) and record["step"] > through_step:
+                break
+            self._length += len(line) + 1
+        self._write()
+
+    def append(self, record: Record) -> None:
+        self._waiting += json.dumps(record).encode() + b"\n"
+        self._write()
+
+    def sync(self) -> None:
+        self._write(durable=True)
+
+    def _write(self, durable: bool = False) -> None:
+        try:
+            with self._path.open("ab") as file:
+                self._length = min(self._length, file.tell())  # somebody may have removed it
+                file.truncate(self._length)
+                file.write(self._waiting)
+                file.flush()
+                if durable:
+                    os.fdatasync(file.fileno())
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, self._length)
+            if not self._warned:
+                self._reporter.warn(f"cannot write {self._path}: {gist(error)}. Its lines wait; training goes on.")
+            self._warned = True
+        else:
+            self._length, self._waiting, self._warned = self._length + len(self._waiting), b"", False
