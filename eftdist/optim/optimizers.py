@@ -160,3 +160,11 @@ class Signum(RuleOptimizer):
 
     def __init__(self, params: ParamsT, lr: float = 1e-4, **settings: Any) -> None:
         super().__init__(params, "signum", lr, **settings)
+
+
+class Muon(RuleOptimizer):
+    """The sign of each singular value of a matrix's momentum, and EFToM on vectors. Takes Signum's settings, with a
+    `lead` of 1. Put embeddings and the head in a group with `"rule": "eftom"`."""
+
+    def __init__(self, params: ParamsT, lr: float = 4e-3, **settings: Any) -> None:
+        super().__init__(params, "muon", lr, **settings)

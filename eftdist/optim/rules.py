@@ -244,6 +244,29 @@ def lion(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
     return _average(m, g, h.beta).sign(), _average(m, g, h.beta2)
 
 
+def orthogonalize(x: Tensor) -> Tensor:
+    """Close to U·Vᵀ of each matrix U·Σ·Vᵀ in `x`, by five Newton–Schulz steps (Jordan et al., 2024). Their
+    coefficients trade precision for speed: all but the smallest singular values end between 0.7 and 1.2."""
+    if x.shape[-2] > x.shape[-1]:  # so that X·Xᵀ is the smaller square
+        return orthogonalize(x.mT).mT
+    dtype, tiny = x.dtype, torch.finfo(x.dtype).tiny
+    x = x / x.abs().amax((-2, -1), keepdim=True).clamp(min=tiny)  # first, so that no square overflows or vanishes
+    x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=tiny)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.to(dtype)
+
+
+def muon(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
+    """m ← βm + (1−β)g; u = 0.2·√max(rows, columns)·U·Vᵀ for m = U·Σ·Vᵀ: the sign of each singular value, at about
+    the size of AdamW's update (Liu et al., 2025)."""
+    new = _average(m, g, h.beta)
+    return 0.2 * math.sqrt(max(g.shape[-2:])) * orthogonalize(h.ahead(new, m)), new
+
+
 def _force_sign_size(h: Hyper) -> float | None:
     return h.c1 + h.c2 if (h.p2 == 0 or h.c1 == 0) and (h.p1 == 2 or h.c2 == 0) else None
 
@@ -273,6 +296,7 @@ RULES = {
         Rule("adamw", adamw, ("momentum", "root"), _ADAM),
         Rule("adabelief", adabelief, ("momentum", "root"), _ADAM),
         _sign_rule("lion", lion, ("momentum",), ("beta", "beta2", *_DECAY), {"beta": 0.95, "beta2": 0.98}),
+        Rule("muon", muon, ("momentum",), _MOMENTUM + _DECAY, {"lead": 1.0}, matrix=True),
     )
 }
 REST = "eftom"  # the rule for what a matrix rule doesn't take, unless another is named
