@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,10 +70,13 @@ class Saver:
         return {name: self._copies[name] for name in tensors}
 
     def start(self, snapshot: Snapshot, held: float | None) -> None:
-        """Call `finish` before the next one. `held` is how long a loop that goes on has waited for the snapshot."""
-        timing = {} if held is None else self.timing
-        timing["held"] = held or 0.0
-        self._pending = self._thread.submit(self._write, snapshot, timing)
+        """Call `finish` before the next one. `held` is how long a loop that goes on has waited for its copies. With
+        None the snapshot is the live tensors, and this returns only once they are written."""
+        self._pending = self._thread.submit(self._write, snapshot, {} if held is None else self.timing)
+        if held is None:
+            wait([self._pending])
+        else:
+            self.timing["held"] = held
 
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()

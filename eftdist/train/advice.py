@@ -17,8 +17,8 @@ def network_advice(plan: Plan, step: float, waiting: float) -> str | None:
     if not EXCHANGES[plan.settings.exchange].exact or waiting <= _MOSTLY * step:
         return None
     packed, dense = (estimates.rank_bytes(plan, each) for each in (OneBit.cost(plan.sizes), estimates.cost(plan)))
-    steps = plan.settings.steps
+    steps, quicker = plan.settings.steps, step - waiting + waiting * packed / dense
     return (
         f"This run waits on the network for {waiting / step:.0%} of each step. With --exchange onebit it would take "
-        f"about {show_duration(steps * (step - waiting + waiting * packed / dense))}, not {show_duration(steps * step)}."
+        f"about {show_duration(steps * quicker)}, not {show_duration(steps * step)}."
     )

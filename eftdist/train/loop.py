@@ -110,15 +110,15 @@ class Trainer:
 
     def _save(self, step: int, *, training_goes_on: bool) -> None:
         began, trouble = time.perf_counter(), None
+        keep = self.saver.on_host if training_goes_on else dict
         try:
-            shard = self.saver.on_host(self.engine.save(self.saver.draft(step)))
+            shard = keep(self.engine.save(self.saver.draft(step)))
         except OSError as error:
             shard, trouble = {}, gist(error)
         with self.engine.result():
             weights = self.engine.weights()
-            weights = self.saver.on_host(weights) if self.lock else {}
-        held = time.perf_counter() - began if training_goes_on else None
-        self.saver.start(Snapshot(step, self.recorder.progress(), shard, weights, trouble), held)
+            snapshot = Snapshot(step, self.recorder.progress(), shard, keep(weights) if self.lock else {}, trouble)
+            self.saver.start(snapshot, time.perf_counter() - began if training_goes_on else None)
         self._saved_at = time.monotonic()
 
     def _give_up(self, step: int, why: str) -> NoReturn:
