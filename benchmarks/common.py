@@ -11,10 +11,12 @@ import tokenizers
 
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import probe
+from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.data.sources import find_source
 from eftdist.experiments.runner import last_words, start_run
 from eftdist.reporter import Reporter
+from eftdist.train.job import Job, configure, make_job, planned_model
 
 SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2, "num_hidden_layers": 2}
 VOCABULARY = 1024
@@ -45,6 +47,12 @@ def small_run(args: argparse.Namespace) -> dict[str, Any]:
         bpe.save(str(path))
     rows = {"data": args.data, "tokenizer": str(path), "seq_len": 64, "pack": True, "eval_rows": 512}
     return {"model": SMALL, **rows, "steps": args.steps, "log_every": 50}
+
+
+def job_of(values: dict[str, Any]) -> Job:
+    """For a benchmark that takes the steps itself."""
+    settings = configure(Overrides.read(None, values), probe(), 1, Reporter())
+    return make_job(settings, probe(), planned_model(settings), Reporter())
 
 
 def run_all(runs: dict[Path, dict[str, Any]], at_once: int = 1) -> list[dict[str, Any]]:

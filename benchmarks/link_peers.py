@@ -14,21 +14,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
+from eftdist.config.schedule import learning_rate
 from eftdist.engines.zero import import_deepspeed
 from eftdist.experiments import network
-from eftdist.models.forward import FastLoss
-from eftdist.models.weights import build_model
+from eftdist.models.batch import MicroBatch
 from eftdist.reporter import Reporter
-from eftdist.train.batches import Batcher, MicroBatch
-from eftdist.train.evaluate import summed_loss
+from eftdist.train.batches import Batcher, summed_loss
 from eftdist.train.job import Job
-from eftdist.train.schedule import learning_rate
 
 
 class Loss(torch.nn.Module):
-    def __init__(self, model: Any, compiled: bool) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__()
-        self.model, self.loss = model, FastLoss(model, compiled=compiled, recompute=False)
+        self.model = job.model.build(torch.float32, torch.device("cpu"), job.settings.seed)
+        self.loss = job.model.loss(self.model, compiled=job.settings.compile, recompute=False)
 
     def forward(self, ids: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         return self.loss(MicroBatch(ids, places))
@@ -65,7 +64,7 @@ def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Pat
     torch.set_num_threads(max(1, job.machine.cores // 2))
     dist.init_process_group("gloo", f"tcp://{address}:29500", rank=rank, world_size=2)
     s, records, seconds = job.settings, [], 0.0
-    module = Loss(build_model(job.llama, torch.float32, torch.device("cpu"), s.seed), s.compile)
+    module = Loss(job)
     optimizer = torch.optim.AdamW(module.parameters(), s.lr, weight_decay=s.weight_decay, fused=True)
     forward, update = _stepper(module, optimizer, peer, s.batch_size)
     batcher, clock = Batcher(rank, 2, s.batch_size // 2, pin=False), time.perf_counter()

@@ -15,17 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import link_peers
-from benchmarks.common import arguments, best_rate, show, small_run
+from benchmarks.common import arguments, best_rate, job_of, show, small_run
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import probe
-from eftdist.config.resolve import resolve
 from eftdist.config.settings import parse
 from eftdist.experiments.network import Network
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.report.figures import figure, line_style
-from eftdist.reporter import Reporter
-from eftdist.train.job import make_job
 from eftdist.units import show_bit_rate, show_bytes
 
 FIRST_RATES = {"adamw": 2e-3, "eftom": 4e-3}
@@ -46,7 +43,7 @@ def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings:
         sent = run_on_nodes(values | {"exchange": exchange}, 2, rate, probe())
         result.write_text(json.dumps({"sent": sent, "records": RunFolder(folder).metrics()}))
     elif not result.exists():
-        job = make_job(resolve(None, values, probe(), False, Reporter()), probe(), Reporter())
+        job = job_of(values)
         with Network(2, rate) as link:
             places = [(rank, link.namespace(rank), link.address(0)) for rank in range(2)]
             ranks = [processes.start(link_peers.train, job, name, *place, folder, cuda=False) for place in places]

@@ -11,24 +11,23 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from benchmarks.common import show
+from benchmarks.common import job_of, show
 from eftdist import processes
 from eftdist.cluster.hardware import peak_memory, probe
-from eftdist.config.resolve import resolve
 from eftdist.config.settings import parse
 from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import ShardedEngine
 from eftdist.exchange import ShardedOptimizer
-from eftdist.models.shapes import shape_of
-from eftdist.models.weights import build_model, llama_config
+from eftdist.models.spec import model_spec
 from eftdist.optim import EFToM
-from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
-from eftdist.train.job import Job, make_job
+from eftdist.train.estimates import with_micro_batch
+from eftdist.train.job import Job
 from eftdist.units import show_bytes
 
 
@@ -42,15 +41,16 @@ def timed(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def ours(job: Job, device: torch.device, compiled: bool, exchange: str) -> tuple[Any, int]:
-    s = replace(job.settings, compile=compiled, exchange=exchange)
-    plan = Plan(s, job.machine, job.llama.vocab_size, 1, 1)
-    model = build_model(job.llama, torch.float32 if s.precision == "fp32" else torch.bfloat16, device, 0)
-    engine = ShardedEngine(model, plan, plan.micro_batch(), 1)
-    return lambda batch: engine.step(batch, 1e-4), plan.micro_batch()
+    s = replace(job.settings, exchange=exchange)
+    plan = with_micro_batch(Plan(s, job.machine, job.model, 1, 1, 1, compiled))
+    model = job.model.build(torch.float32 if s.precision == "fp32" else torch.bfloat16, device, 0)
+    alone: Any = SimpleNamespace(size=1, ranks_per_node=1)  # all that an engine's step asks of a world of one
+    engine = ShardedEngine(model, plan, alone, None)
+    return lambda batch: engine._train(batch, 1e-4), plan.micro_batch
 
 
 def peer(job: Job, device: torch.device, mode: str | None, rows: int) -> tuple[Any, int]:
-    model = build_model(job.llama, torch.float32, device, 0)
+    model = job.model.build(torch.float32, device, 0)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     forward = torch.compile(model, mode=mode) if mode else model
 
@@ -78,9 +78,7 @@ def contend(job: Job, make: Any, options: tuple[Any, ...], warmup: int, out: Pat
 
 
 def updates(model_name: str, device: torch.device, out: Path) -> None:
-    params = list(
-        build_model(llama_config(shape_of(model_name), 32_128, 256, 1), torch.float32, device, 0).parameters()
-    )
+    params = list(model_spec(model_name, 32_128, 256).build(torch.float32, device, 0).parameters())
     contenders = {
         "fused AdamW": lambda: torch.optim.AdamW(params, 1e-6, fused=True),
         "EFToM.step()": lambda: EFToM(params, 1e-6),
@@ -108,7 +106,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40 if machine.gpus else 6)
     args, warmup = parser.parse_args(), 10 if machine.gpus else 1
     flags = {name: getattr(args, name) for name in ("data", "model", "batch_size", "pack", "steps")} | {"eval_rows": 1}
-    job = make_job(resolve(None, parse(flags), machine, False, Reporter()), machine, Reporter())
+    job = job_of(parse(flags))
     rows = args.batch_size
     contenders = {"transformers, eager": (peer, (None, rows)), "transformers, compiled": (peer, ("default", rows))}
     if machine.gpus:
@@ -120,7 +118,7 @@ def main() -> None:
     contenders |= {"eftdist, eager": (ours, (False, "dense")), "eftdist, compiled": (ours, (True, "dense"))}
     args.out.mkdir(parents=True, exist_ok=True)
     table, first, scratch = [], None, args.out / "contender.json"
-    flops = Plan(job.settings, machine, job.llama.vocab_size, 1, 1).flops_per_token
+    flops = job.model.flops_per_token
     for name, contender in contenders.items():
         process = processes.start(contend, job, *contender, warmup, scratch, cuda=machine.gpus > 0)
         process.join()
