@@ -6,16 +6,19 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
 
 from eftdist.data import hub
-from eftdist.data.sources import Part, Source, find_source
-from eftdist.data.store import FORMAT_VERSION, MANIFEST, Appender, Split, Store
-from eftdist.data.tokenizer import Tokenizer, load_tokenizer
-from eftdist.errors import BadInput
+from eftdist.data.documents import Document
+from eftdist.data.local.files import file_stat
+from eftdist.data.sources import READING, Part, Source, find_source
+from eftdist.data.store import FORMAT_VERSION, MANIFEST, Appender, Split, Store, discard
+from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer, tokenizer_files
+from eftdist.errors import BadInput, gist
 from eftdist.reporter import Reporter
-from eftdist.storage import digest, file_digest, require_unused
+from eftdist.storage import NewerFormat, digest, file_digest, require_unused
 
 # Where a source has no validation files, every 20th of its first 200,000 documents is held out. The rule must not
 # depend on the source's size, which a stream doesn't tell.
@@ -35,19 +38,26 @@ class Request:
     cache_dir: str | None
     train_rows: int
     val_rows: int
+    txt_documents: str = "line"
+    reading: int = READING  # 1 for a run that the first release began
 
 
 def is_prepared(data: str) -> bool:
-    return Path(data, MANIFEST).is_file() and Path(data, "tokenizer.json").is_file()
+    """Two of its files tell it, so that one that was copied in part is called damaged, not read as text."""
+    return sum(Path(data, name).is_file() for name in (MANIFEST, "tokenizer.json", "validation.ends")) >= 2
 
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "eftdist")
 
 
-def _stat(path: Path) -> list[int]:
-    stat = path.stat()
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+@lru_cache(1)
+def _content(path: Path, *stat: int) -> str:
+    """The members of an archive ask for the same file's, one after another."""
+    try:
+        return file_digest(path)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
 
 
 def _still_current(store: Store, source: Source) -> bool:
@@ -56,21 +66,27 @@ def _still_current(store: Store, source: Source) -> bool:
         parts = source.train if name == "train" or store.held_out else source.validation
         for index, known in split.files.items():
             path = parts[int(index)].path
-            if path and known["stat"] != _stat(path) and known["sha256"] != file_digest(path):
+            if path and known["stat"] != (stat := file_stat(path)) and known["sha256"] != _content(path, *stat):
                 return False
     return True
 
 
-def _unread(split: Split, parts: list[Part], held_out: bool | None) -> Iterator[str]:
+def _unread(split: Split, parts: list[Part], held_out: bool | None, vocabulary: int) -> Iterator[Document]:
     """The documents that `split` has yet to take, moving its position along. Where validation documents are held
     out, `held_out` says whether it takes those or the rest."""
     while split.part < len(parts):
         part = parts[split.part]
         if part.path and str(split.part) not in split.files:
-            split.files[str(split.part)] = {"stat": _stat(part.path), "sha256": file_digest(part.path)}
+            stat = file_stat(part.path)
+            split.files[str(split.part)] = {"stat": stat, "sha256": _content(part.path, *stat)}
         for text in islice(part.documents(), split.read_in_part, None):
             if held_out and split.read >= HOLD_OUT_AMONG:
                 return
+            if isinstance(text, list) and (wrong := [each for each in text if not 0 <= each < vocabulary]):
+                raise BadInput(
+                    f"{part.name}: document {split.read_in_part + 1:,} has the token id {wrong[0]}, and the "
+                    f"tokenizer's ids end at {vocabulary - 1}. Give the --tokenizer that made these ids."
+                )
             chosen = split.read % HOLD_OUT_EVERY == 0 and split.read < HOLD_OUT_AMONG
             split.read, split.read_in_part = split.read + 1, split.read_in_part + 1
             if held_out is None or chosen == held_out:
@@ -80,7 +96,7 @@ def _unread(split: Split, parts: list[Part], held_out: bool | None) -> Iterator[
 
 def _grow(store: Store, name: str, rows: int, parts: list[Part], tokenizer: Tokenizer, reporter: Reporter) -> None:
     split, task = store.splits[name], f"Tokenizing {name} rows"
-    unread = _unread(split, parts, name == "validation" if store.held_out else None)
+    unread = _unread(split, parts, name == "validation" if store.held_out else None, tokenizer.size)
     with closing(Appender(store, name)) as appender:
         committed = time.monotonic()
         while not store.covers(name, rows):
@@ -94,30 +110,20 @@ def _grow(store: Store, name: str, rows: int, parts: list[Part], tokenizer: Toke
             else:
                 split.complete = True
             # A document of one token has nothing to predict.
-            documents = [ids if store.pack else ids[: store.seq_len] for ids in tokenizer.encode(batch) if len(ids) > 1]
-            appender.append(documents)
+            appender.append(
+                [ids for ids in tokenizer.encode(batch, None if store.pack else store.seq_len) if len(ids) > 1]
+            )
             if time.monotonic() - committed > _COMMIT_SECONDS or store.covers(name, rows):
                 appender.commit()
                 committed = time.monotonic()
     reporter.progress(task, store.rows(name), store.rows(name))
 
 
-def _fill(store: Store, source: Source, tokenizer: Tokenizer, request: Request, reporter: Reporter) -> None:
-    wanted = {"validation": request.val_rows, "train": request.train_rows}
-    if all(store.covers(name, rows) for name, rows in wanted.items()):
-        return
-    train, validation = source.train, source.validation
-    if source.hub_name:
-        latest = hub.latest_revision(source.hub_name)
-        store.revision = store.revision or latest
-        shards = hub.open_shards(source.hub_name, store.revision, request.text_column, reporter)
-        train, validation = [Part(shard) for shard in shards[0]], validation or [Part(shard) for shard in shards[1]]
-    store.held_out = not validation
-    if not store.splits["validation"].documents:
-        tokenizer.save(store.folder)
-    for name, parts in (("validation", validation or train), ("train", train)):
-        if not store.covers(name, wanted[name]):
-            _grow(store, name, wanted[name], parts, tokenizer, reporter)
+def _holds(folder: Path, tokenizer: Tokenizer) -> bool:
+    try:
+        return tokenizer_files(folder) == tokenizer.files()
+    except FileNotFoundError:
+        return False
 
 
 @contextmanager
@@ -132,49 +138,152 @@ def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
         yield
 
 
-def _open_prepared(request: Request) -> Store:
-    """Read-only. One that is too short is refused, because going round it again would be another run."""
-    store = Store.open(Path(request.data))
-    if request.val_data:
-        raise BadInput(f"{request.data} holds its own validation rows; give --val-data to `eftdist prepare`")
-    for name, rows in (("train", request.train_rows), ("validation", request.val_rows)):
-        if not store.covers(name, rows):
+def _find(request: Request, reporter: Reporter) -> Source:
+    return find_source(
+        request.data,
+        request.val_data,
+        request.text_column,
+        reporter,
+        for_training=request.train_rows > 0,
+        txt_documents=request.txt_documents,
+        reading=request.reading,
+    )
+
+
+def file_roles(request: Request) -> list[dict[str, str]]:
+    """Each local file that the request reaches: its `path`, its `role` (train, validation or left out) and the
+    `reason`. A prepared folder has none."""
+    choices = [] if is_prepared(request.data) else _find(request, Reporter()).files
+    return [{"path": str(choice.file.name), "role": choice.role, "reason": choice.reason} for choice in choices]
+
+
+class Prepared:
+    """A prepared folder, which is only read."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self._store = request, Store.open(Path(request.data))
+        if request.val_data:
+            raise BadInput(f"{request.data} holds its own validation rows; give --val-data to `eftdist prepare`")
+        self.tokenizer = saved_tokenizer(self._store.folder)
+        self.seq_len, self.pack = self._store.seq_len, self._store.pack
+
+    def can_cover(self, train_rows: int) -> bool:
+        return self._store.covers("train", train_rows)
+
+    def store(self, train_rows: int) -> Store:
+        """One that is too short is refused, because going round it again would be another run."""
+        wanted = {"train": train_rows, "validation": self.request.val_rows}
+        for name, rows in wanted.items():
+            if not self._store.covers(name, rows):
+                raise BadInput(
+                    f"{self.request.data} holds {self._store.rows(name):,} {name} rows, and this run needs {rows:,}. "
+                    "Run `eftdist prepare` on it again with this run's --steps, --batch-size and --eval-rows."
+                )
+        self._store.check(wanted)
+        return self._store
+
+
+class Cached:
+    """A source whose files are found and whose tokenizer is loaded. Its tokens go to the cache, or else to `out`."""
+
+    def __init__(self, request: Request, reporter: Reporter, out: Path | None = None) -> None:
+        self.request, self._reporter, self._out = request, reporter, out
+        self._source = _find(request, reporter)
+        self.tokenizer = load_tokenizer(request.tokenizer, reporter)
+        self.seq_len, self.pack = request.seq_len, request.pack
+        row_format = [request.text_column, request.seq_len, request.pack]
+        self._key = digest([FORMAT_VERSION, self._source.identity, self.tokenizer.identity(), row_format])
+
+    def can_cover(self, train_rows: int) -> bool:
+        return True
+
+    def store(self, train_rows: int) -> Store:
+        """The store that holds the rows asked for, or all that the source has."""
+        request, out = self.request, self._out
+        cache = Path(request.cache_dir or default_cache_dir())
+        if out and not (out / MANIFEST).exists() and not (out / ".lock").exists():
+            require_unused(out)
+        wanted = {"validation": request.val_rows, "train": train_rows}
+        try:
+            # Sources whose outlines agree may still differ further in; each gets the next folder.
+            folders = [out] if out else (cache / f"{self._key}-{attempt}" for attempt in count())
+            store = next(filter(None, (self._fill(folder, wanted) for folder in folders)), None)
+        except OSError as error:
             raise BadInput(
-                f"{request.data} holds {store.rows(name):,} {name} rows, and this run needs {rows:,}. "
-                "Run `eftdist prepare` on it again with this run's --steps, --batch-size and --eval-rows."
+                f"cannot write tokens to {out or cache}: {error.strerror or gist(error)}. "
+                f"Choose another folder with {'--out' if out else '--cache-dir'}."
+            ) from error
+        if store is None:
+            raise BadInput(
+                f"{out} was prepared from other data, with other settings, or by a release that read these files by "
+                "other rules. Choose another --out."
             )
-    return store
+        if not store.rows("validation"):
+            raise BadInput(f"{request.val_data or request.data} has no text to validate on")
+        if train_rows and not store.rows("train"):
+            held_out = ", once a document is held out for validation" if store.held_out else ""
+            raise BadInput(f"{request.data} has no text to train on{held_out}")
+        return store
+
+    def _new(self, folder: Path, revision: str | None = None) -> Store:
+        discard(folder)
+        request, dtype = self.request, "<u2" if self.tokenizer.size <= 2**16 else "<u4"
+        return Store(folder, self._key, request.tokenizer, request.data, self.seq_len, self.pack, dtype, revision)
+
+    def _open(self, folder: Path, wanted: dict[str, int]) -> Store | None:
+        """None where the folder holds another source. Damaged tokens are made again, from the same revision."""
+        if not (folder / MANIFEST).exists():
+            return self._new(folder)
+        store = None
+        try:
+            store = Store.open(folder)
+            if not any(split.documents for split in store.splits.values()):
+                return self._new(folder)
+            if store.key == self._key:
+                store.check({name: store.rows(name) for name in wanted} if self._out else wanted)
+        except BadInput as error:
+            if isinstance(error, NewerFormat) or (self._out and store is None):  # not known to be of this source
+                raise
+            self._reporter.warn(f"the tokens in {folder} are damaged, so they are being made again")
+            return self._new(folder, store.revision if store else None)
+        return store if store.key == self._key and _still_current(store, self._source) else None
+
+    def _parts(self, store: Store) -> tuple[list[Part], list[Part]]:
+        source = self._source
+        if not source.hub_name:
+            return source.train, source.validation
+        store.revision = store.revision or hub.latest_revision(source.hub_name, self._reporter)
+        shards = hub.open_shards(source.hub_name, store.revision, self.request.text_column, self._reporter)
+        train, validation = ([Part(shard, source.hub_name) for shard in split] for split in shards)
+        return train, source.validation or validation
+
+    def _fill(self, folder: Path, wanted: dict[str, int]) -> Store | None:
+        with _locked(folder, self._reporter):
+            store = self._open(folder, wanted)
+            if store is None:
+                return None
+            if not _holds(folder, self.tokenizer):
+                self.tokenizer.save(folder)
+            if short := [name for name, rows in wanted.items() if not store.covers(name, rows)]:
+                train, validation = self._parts(store)
+                store.held_out = not validation
+                if store.held_out and "validation" in short:
+                    self._reporter.note(f"Validating on every {HOLD_OUT_EVERY}th document, which is not trained on.")
+                for name in short:
+                    parts = train if name == "train" else validation or train
+                    _grow(store, name, wanted[name], parts, self.tokenizer, self._reporter)
+            return store
+
+
+def open_corpus(request: Request, reporter: Reporter, out: Path | None = None) -> Prepared | Cached:
+    """All of `prepare` that is quick, for a caller that checks several sources before it tokenizes any."""
+    if not is_prepared(request.data):
+        return Cached(request, reporter, out)
+    if out and out.resolve() != Path(request.data).resolve():
+        raise BadInput(f"{request.data} is prepared already; copy the folder")
+    return Prepared(request)
 
 
 def prepare(request: Request, reporter: Reporter, out: Path | None = None) -> Store:
-    """The store that holds the rows asked for, or all that the source has: in the cache, or else in `out`."""
-    if is_prepared(request.data):
-        if out and out.resolve() != Path(request.data).resolve():
-            raise BadInput(f"{request.data} is prepared already; copy the folder")
-        return _open_prepared(request)
-    for_training = request.train_rows > 0
-    source = find_source(request.data, request.val_data, request.text_column, reporter, for_training=for_training)
-    tokenizer = load_tokenizer(request.tokenizer)
-    row_format = [request.text_column, request.seq_len, request.pack]
-    key = digest([FORMAT_VERSION, source.identity, tokenizer.identity(), row_format])
-    if out and not (out / MANIFEST).exists() and not (out / ".lock").exists():
-        require_unused(out)
-    # Sources whose outlines agree may still differ further in; each gets the next folder.
-    for attempt in count():
-        folder = out or Path(request.cache_dir or default_cache_dir(), f"{key}-{attempt}")
-        with _locked(folder, reporter):
-            store = Store.open(folder) if (folder / MANIFEST).exists() else None
-            if store is None or not any(split.documents for split in store.splits.values()):
-                dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
-                store = Store(folder, key, request.tokenizer, request.data, request.seq_len, request.pack, dtype)
-            if store.key == key and _still_current(store, source):
-                _fill(store, source, tokenizer, request, reporter)
-                break
-        if out:
-            raise BadInput(f"{out} was prepared from other data, or with other settings. Choose another --out.")
-    assert store is not None
-    if not store.rows("validation"):
-        raise BadInput(f"{request.val_data or request.data} has no text to validate on")
-    if for_training and not store.rows("train"):
-        raise BadInput(f"{request.data} has no text to train on, once a document is held out for validation")
-    return store
+    """The store that holds the rows asked for, checked, or all that the source has: in the cache, or else in `out`."""
+    return open_corpus(request, reporter, out).store(request.train_rows)

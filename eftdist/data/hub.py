@@ -1,6 +1,8 @@
 """Data sets on the Hugging Face hub, streamed through `datasets` one shard at a time."""
 
+import errno
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,12 +10,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from eftdist.data.readers import document, find_column
+from eftdist.data.documents import Document, document
 from eftdist.errors import BadInput, Failure, gist
 from eftdist.reporter import Reporter
 
 Answer = TypeVar("Answer")
-Shard = Callable[[], Iterator[str]]
+Shard = Callable[[], Iterator[Document]]
 
 C4 = "allenai/c4"
 # Naming the files spares `datasets` from listing the 100 other configurations, which the hub rate-limits.
@@ -22,14 +24,48 @@ OFFLINE_WAYS = (
     "Offline, pass --data builtin, local files or a folder from `eftdist prepare --out`, "
     "and --tokenizer bytes or a local folder."
 )
-_ANSWER_SECONDS = 6
+_SLOW_SECONDS, _ANSWER_SECONDS = 5, 60
 _RETRY_PAUSES = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # five minutes: the window of the hub's rate limit
+_LONGEST_WAIT = 900  # in all, whatever the hub asks for
+_BUSY = (408, 429, 500, 502, 503, 504)
 
 
-def ask(what: str, question: Callable[[], Answer]) -> Answer:
-    """A first, small request. The hub's clients retry for minutes where there is no network, so it runs on a clock."""
-    from huggingface_hub.errors import HfHubHTTPError
+def _response(error: BaseException | None) -> Any:
+    """The hub's answer behind an error, if it gave one."""
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(error, "response", None)
 
+
+def _asked_pause(error: Exception) -> int:
+    """The seconds in `Retry-After`, or until the hub's own `RateLimit` window ends."""
+    headers = getattr(_response(error), "headers", {})
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"\br=0; ?t=(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
+
+
+def patiently(what: str, request: Callable[[], Answer], reporter: Reporter) -> Answer:
+    """Asks again for as long as the hub answers that it is busy, and no sooner than it says."""
+    pauses, waited = iter(_RETRY_PAUSES), 0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            status = getattr(_response(error), "status_code", None)
+            if status not in _BUSY:
+                raise
+            pause = max(next(pauses, _LONGEST_WAIT), _asked_pause(error))
+            if waited + pause > _LONGEST_WAIT:
+                advice = "Try again later; `hf auth login` raises the limit." if status == 429 else "Try again later."
+                raise Failure(f"the hub is too busy to serve {what} (HTTP {status}). {advice}") from error
+            reporter.warn(f"the hub is busy (HTTP {status}); asking for {what} again in {pause} s")
+            time.sleep(pause)
+            waited += pause
+
+
+def _on_a_clock(what: str, question: Callable[[], Answer], reporter: Reporter) -> Answer:
+    """A client's timeout doesn't cover looking up the hub's name, which can hang where there is no network."""
     answers: queue.Queue[Any] = queue.Queue()
 
     def put() -> None:
@@ -38,38 +74,59 @@ def ask(what: str, question: Callable[[], Answer]) -> Answer:
         except Exception as error:
             answers.put(error)
 
-    threading.Thread(target=put, daemon=True).start()
-    try:
-        answer = answers.get(timeout=_ANSWER_SECONDS)
-    except queue.Empty:
-        answer = TimeoutError(f"no answer in {_ANSWER_SECONDS} s")
-    if isinstance(answer, HfHubHTTPError) and (status := answer.response.status_code) in (401, 403, 404):
-        raise BadInput(
-            f"{what} is not a local path, and the hub does not offer it (HTTP {status}). "
-            f"Check the name, or `hf auth login` if it is private. {OFFLINE_WAYS}"
-        )
+    asking = threading.Thread(target=put, daemon=True)
+    asking.start()
+    asking.join(_SLOW_SECONDS)
+    if asking.is_alive():
+        reporter.note(f"Waiting up to {_ANSWER_SECONDS} s for the hub to answer about {what}.")
+        asking.join(_ANSWER_SECONDS - _SLOW_SECONDS)
+    answer = TimeoutError(f"no answer in {_ANSWER_SECONDS} s") if answers.empty() else answers.get()
     if isinstance(answer, Exception):
-        raise BadInput(f"cannot reach the hub for {what} ({gist(answer)[:100]}). {OFFLINE_WAYS}")
+        raise answer
     return answer
 
 
-def latest_revision(name: str) -> str:
+def ask(what: str, question: Callable[[], Answer], reporter: Reporter | None = None) -> Answer:
+    """A first, small request, which tells at once where there is no network. The hub's clients retry for minutes."""
+    reporter = reporter or Reporter()
+    try:
+        return patiently(what, partial(_on_a_clock, what, question, reporter), reporter)
+    except Failure:
+        raise
+    except Exception as error:
+        if (status := getattr(_response(error), "status_code", None)) in (401, 403, 404):
+            raise BadInput(
+                f"{what} is not a local path, and the hub does not offer it (HTTP {status}). "
+                f"Check the name, or `hf auth login` if it is private. {OFFLINE_WAYS}"
+            ) from error
+        raise BadInput(f"cannot reach the hub for {what} ({gist(error)[:100]}). {OFFLINE_WAYS}") from error
+
+
+def explain(error: Exception) -> str:
+    """The hub's clients keep files of their own, which --cache-dir does not move."""
+    unwritable = isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC)
+    return gist(error) + (". Set HF_HOME to a folder that you can write to." if unwritable else "")
+
+
+def latest_revision(name: str, reporter: Reporter) -> str:
     from huggingface_hub import HfApi
 
-    return str(ask(f"the data set {name}", lambda: HfApi().dataset_info(name.partition(":")[0])).sha)
+    # Left to itself, the hub lists every file of the repository.
+    question = partial(HfApi().dataset_info, name.partition(":")[0], expand=["sha"])
+    return str(ask(f"the data set {name}", question, reporter).sha)
 
 
-def _texts(shard: Any, name: str, column: str) -> Iterator[str]:
+def _texts(shard: Any, name: str, column: str) -> Iterator[Document]:
     for row in shard:
         try:
-            text = document(row[column if column in row else find_column(list(row), column)])
+            text = document(row, column)
         except ValueError as error:
             raise BadInput(f"{name}: {error}") from error
         if text:
             yield text
 
 
-def _read(split: Any, index: int, name: str, column: str, reporter: Reporter) -> Iterator[str]:
+def _read(split: Any, index: int, name: str, column: str, reporter: Reporter) -> Iterator[Document]:
     """A shard's documents. After a dropped connection it opens the shard again and passes over those already given."""
     given, pauses = 0, iter(_RETRY_PAUSES)
     while True:
@@ -84,6 +141,7 @@ def _read(split: Any, index: int, name: str, column: str, reporter: Reporter) ->
             pause = next(pauses, None)
             if pause is None:
                 raise Failure(f"cannot read shard {index} of {name}: {gist(error)}. Rerun to go on.") from error
+            pause = min(max(pause, _asked_pause(error)), _LONGEST_WAIT)
             reporter.warn(f"shard {index} of {name} broke off ({gist(error)[:100]}); trying again in {pause} s")
             time.sleep(pause)
 
@@ -95,10 +153,14 @@ def open_shards(name: str, revision: str, column: str, reporter: Reporter) -> tu
     datasets.disable_progress_bars()
     repository, _, configuration = name.partition(":")
     choice = {"data_files": _C4_FILES} if name == C4 else {"name": configuration or None}
+    load = partial(datasets.load_dataset, repository, revision=revision, streaming=True, **choice)
     try:
-        splits = datasets.load_dataset(repository, revision=revision, streaming=True, **choice)
+        splits = patiently(name, load, reporter)
+    except Failure:
+        raise
     except Exception as error:
-        raise BadInput(f"cannot open {name} (write a configuration as {repository}:NAME): {gist(error)}") from error
+        hint = f" (write a configuration as {repository}:NAME)" if isinstance(error, ValueError) else ""
+        raise BadInput(f"cannot open {name}{hint}: {explain(error)}") from error
     if "train" not in splits:
         raise BadInput(f"{name} has no train split; it has {', '.join(splits)}")
 

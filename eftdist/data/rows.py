@@ -30,11 +30,18 @@ def shuffled(positions: np.ndarray, count: int, key: str) -> np.ndarray:
 
 
 class Rows:
-    """The first `count` rows of a split, however many more the store has grown."""
+    """The first `count` rows of a split, however many more the store has grown.
+
+    Once made, it goes on working though the store's folder is deleted. Unpickling it opens the folder anew.
+    """
 
     def __init__(self, store: Store, name: str, count: int) -> None:
         self.count, self.seq_len, self._pack = min(count, store.rows(name)), store.seq_len, store.pack
         self._ends, self._tokens = store.arrays(name)
+        self._made_from = (store, name, self.count)
+
+    def __reduce__(self) -> tuple[type["Rows"], tuple[Store, str, int]]:
+        return Rows, self._made_from
 
     def of_step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
         """The indices of a step's global batch. Steps count from 1, and each epoch has an order of its own."""
@@ -58,3 +65,10 @@ class Rows:
         for row, start, length in zip(ids, starts, lengths, strict=True):
             row[:length] = self._tokens[start : start + length]
         return ids, lengths
+
+    def document_numbers(self, indices: np.ndarray) -> np.ndarray:
+        """[rows, seq_len]: which of its row's documents each position is in, from 0. Padding counts as one more."""
+        starts, lengths = self.spans(indices)
+        positions = starts[:, None] + np.minimum(np.arange(self.seq_len), lengths[:, None])
+        documents = np.asarray(np.searchsorted(self._ends, positions, side="right"))
+        return documents - documents[:, :1]

@@ -3,19 +3,23 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from eftdist.data import hub
-from eftdist.data.files import find_files, split_files
-from eftdist.data.readers import file_format, read_documents
+from eftdist.data.documents import Document
+from eftdist.data.local import first_release
+from eftdist.data.local.files import File, file_format, is_archive
+from eftdist.data.local.readers import as_text, read_documents, suffix_of
+from eftdist.data.local.selection import Choice, choose_files, report_choices
+from eftdist.data.local.text_files import TXT_DOCUMENTS, looks_wrapped
 from eftdist.errors import BadInput, unknown
 from eftdist.reporter import Reporter
 from eftdist.storage import digest
-from eftdist.units import counted
 
+READING = 2  # the version of the rules by which local files are chosen and read
 _HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*(:[\w.-]+)?")
 
 
@@ -23,7 +27,8 @@ _HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*(:[\w.-]+)?")
 class Part:
     """A file or a shard."""
 
-    documents: Callable[[], Iterator[str]]
+    documents: Callable[[], Iterator[Document]]
+    name: str
     path: Path | None = None
 
 
@@ -36,11 +41,12 @@ class Source:
     train: list[Part]
     validation: list[Part]
     hub_name: str | None = None
+    files: list[Choice] = field(default_factory=list)
 
 
 def is_hub_id(name: str) -> bool:
     path = Path(name)
-    return bool(_HUB_ID.fullmatch(name)) and not path.parent.exists() and not file_format(path)
+    return bool(_HUB_ID.fullmatch(name)) and not path.parent.exists() and not (file_format(path) or is_archive(path))
 
 
 def _builtin() -> list[str]:
@@ -56,44 +62,73 @@ def _builtin() -> list[str]:
     return [text for text in documents if text]
 
 
-def _parts(files: list[Path], column: str) -> list[Part]:
-    return [Part(partial(read_documents, path, column), path) for path in files]
+def _manner(file: File, txt_documents: str, reading: int) -> list[Any]:
+    """What, beside the bytes on the disk, decides a file's documents. It is empty where the two readings agree, so
+    that just those sources keep the tokens that the first release cached."""
+    suffix = suffix_of(file)
+    manner: list[Any] = [file.member.filename] if file.member else []
+    if reading > 1 and suffix in (".csv", ".tsv"):
+        manner.append(reading)
+    if reading > 1 and suffix == ".txt" and txt_documents != "line":
+        manner.append(txt_documents)
+    return manner
 
 
-def _outline(files: list[Path]) -> list[Any]:
-    outline: list[Any] = [(file_format(path), path.stat().st_size) for path in files]
-    for path in files[:1]:
-        with path.open("rb") as file:
-            outline.append(hashlib.sha256(file.read(2**20)).hexdigest())
+def _outline(files: list[File], txt_documents: str, reading: int) -> list[Any]:
+    outline: list[Any] = [(file_format(file.name), file.size, *_manner(file, txt_documents, reading)) for file in files]
+    for file in files[:1]:
+        try:
+            with file.path.open("rb") as stream:
+                outline.append(hashlib.sha256(stream.read(2**20)).hexdigest())
+        except OSError as error:
+            raise BadInput(f"cannot read {file.path}: {error.strerror}") from error
     return outline
 
 
+def _warn_of_wrapping(files: list[File], reporter: Reporter) -> None:
+    for file in [file for file in files if suffix_of(file) == ".txt"][:3]:
+        with file.open() as stream:
+            if looks_wrapped(as_text(stream)):
+                reporter.warn(
+                    f"{file.name} looks like wrapped prose, and each of its lines will be a document. "
+                    "To keep sentences whole, pass --txt-documents paragraph or --txt-documents file."
+                )
+                return
+
+
 def find_source(
-    data: str, val_data: str | None, column: str, reporter: Reporter, *, for_training: bool = True
+    data: str,
+    val_data: str | None,
+    column: str,
+    reporter: Reporter,
+    *,
+    for_training: bool = True,
+    txt_documents: str = "line",
+    reading: int = READING,
 ) -> Source:
-    """Without `for_training`, local files are all for validation, unless some are named as such."""
-    if not for_training and data not in ("builtin", "c4") and not is_hub_id(data):
-        val_data = data
-    validation: list[Path] = []
-    if val_data:
-        files = find_files(val_data, reporter)
-        validation = split_files(files)[1] or list(files.values())
+    """Without `for_training`, local files are all for validation, unless they are laid out in splits."""
+    if txt_documents not in TXT_DOCUMENTS:
+        raise unknown("--txt-documents", txt_documents, TXT_DOCUMENTS)
+    if reading not in (1, READING):
+        raise BadInput(f"this release cannot read files by the rules of version {reading}. Upgrade eftdist.")
+    local = data not in ("builtin", "c4") and not is_hub_id(data)
+    if local and re.fullmatch(r"[\w-]+", data) and not Path(data).exists():
+        raise unknown("data source or path", data, ["c4", "builtin"])
+    paths = (None, val_data) if not local else (data, val_data) if for_training else (None, data)
+    choices = first_release.choose_files(*paths) if reading == 1 else choose_files(*paths)
+    report_choices(choices, reporter)
+    files = [[choice.file for choice in choices if choice.role == role] for role in ("train", "validation")]
+    if reading > 1 and txt_documents == "line":
+        _warn_of_wrapping(files[0] + files[1], reporter)
+    read = first_release.read_documents if reading == 1 else partial(read_documents, txt_documents=txt_documents)
+    train, validation = ([Part(partial(read, f, column), str(f.name), f.path) for f in each] for each in files)
+    outlines = [_outline(each, txt_documents, reading) for each in files]
+    if local:
+        return Source(outlines, train, validation, files=choices)
     if data == "builtin":
         documents = _builtin()
-        identity = [digest(documents), _outline(validation)]
-        return Source(identity, [Part(partial(iter, documents))], _parts(validation, column))
-    if data == "c4" or is_hub_id(data):
-        name = hub.C4 if data == "c4" else data
-        return Source([name, _outline(validation)], [], _parts(validation, column), name)
-    if re.fullmatch(r"[\w-]+", data) and not Path(data).exists():
-        raise unknown("data source or path", data, ["c4", "builtin"])
-
-    train, named, test = split_files(find_files(data, reporter)) if for_training else ([], [], [])
-    validation = validation or named
-    held_back = {path.resolve() for path in validation}
-    train = [path for path in train if path.resolve() not in held_back]
-    if for_training and not train:
-        raise BadInput(f"{data} has only validation files, which are never trained on")
-    if named or test:
-        reporter.note(f"Not training on {counted(len(named + test), 'file')} named like {(named + test)[0].name}.")
-    return Source([_outline(train), _outline(validation)], _parts(train, column), _parts(validation, column))
+        return Source(
+            [digest(documents), outlines[1]], [Part(partial(iter, documents), data)], validation, None, choices
+        )
+    name = hub.C4 if data == "c4" else data
+    return Source([name, outlines[1]], [], validation, name, choices)

@@ -20,6 +20,10 @@ MANIFEST = "tokens.json"
 _END = np.dtype("<i8")
 
 
+def _damaged(path: Path) -> BadInput:
+    return BadInput(f"{path} is damaged or missing. Copy the folder again, or prepare it afresh.")
+
+
 @dataclass
 class Split:
     documents: int = 0
@@ -48,13 +52,22 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise _damaged(path)
+        manifest = read_versioned(path, FORMAT_VERSION)
         del manifest["format_version"]
         try:
-            manifest["splits"] = {name: Split(**split) for name, split in manifest["splits"].items()}
-            return cls(folder, **manifest)
+            splits = {name: Split(**manifest["splits"][name]) for name in ("train", "validation")}
+            manifest["splits"] = splits
+            store = cls(folder, **manifest)
+            counted = all([each.documents, each.tokens] == [[0, 0], *each.segments][-1][:2] for each in splits.values())
+            sound = counted and store.dtype in ("<u2", "<u4") and store.seq_len > 0
         except (KeyError, TypeError) as error:
-            raise BadInput(f"{folder / MANIFEST} is damaged: {error}") from error
+            raise _damaged(path) from error
+        if not sound:
+            raise _damaged(path)
+        return store
 
     def save(self) -> None:
         manifest = {"format_version": FORMAT_VERSION} | asdict(self)
@@ -76,37 +89,50 @@ class Store:
         ends, tokens = self.folder / f"{name}.ends", self.folder / f"{name}.tokens"
         return [(ends, _END, split.documents), (tokens, np.dtype(self.dtype), split.tokens)]
 
-    def _damaged(self, path: Path) -> BadInput:
-        return BadInput(f"{path} is damaged. Copy the folder again, or delete it and it will be prepared afresh.")
-
     def arrays(self, name: str) -> list[np.ndarray]:
-        """Each document's end, and the tokens."""
+        """Each document's end, and the tokens. They are mapped, so they outlive the files' names."""
         arrays: list[np.ndarray] = []
         for path, dtype, count in self._files(name):
             if count and (not path.exists() or path.stat().st_size < count * dtype.itemsize):
-                raise self._damaged(path)
+                raise _damaged(path)
             arrays.append(np.memmap(path, dtype, "r", shape=(count,)) if count else np.empty(0, dtype))
         return arrays
 
     def checksum(self, name: str, rows: int) -> str:
         """Checks what the first `rows` rows are made of, and gives a fingerprint of just that."""
-        split = self.splits[name]
         ends = self.arrays(name)[0]
-        used = (0, min(rows * self.seq_len, split.tokens)) if self.pack else (rows, int(ends[rows - 1]) if rows else 0)
-        checksums = []
-        for index, (path, dtype, _) in enumerate(self._files(name)):
-            # The CRCs run on from the file's start, so the last segment that is used vouches for all before it.
-            segment = next((each for each in split.segments if each[index] >= used[index]), None)
-            if not used[index]:
-                checksums.append(0)
-                continue
-            if segment is None:
-                raise self._damaged(path)
-            with path.open("rb") as file:
-                checksums.append(_crc(file, used[index] * dtype.itemsize, 0))
-                if _crc(file, (segment[index] - used[index]) * dtype.itemsize, checksums[-1]) != segment[2 + index]:
-                    raise self._damaged(path)
-        return f"{rows}:{checksums[0]:08x}{checksums[1]:08x}"
+        if self.pack:
+            tokens = min(rows * self.seq_len, self.splits[name].tokens)
+            documents = min(int(np.searchsorted(ends, tokens)) + 1, len(ends)) if rows else 0
+        else:
+            documents, tokens = rows, int(ends[rows - 1]) if rows else 0
+        crcs = [self._checked_crc(name, index, used) for index, used in enumerate((documents, tokens))]
+        return f"{rows}:{0 if self.pack else crcs[0]:08x}{crcs[1]:08x}"  # packed rows are their tokens alone
+
+    def _checked_crc(self, name: str, index: int, used: int) -> int:
+        """The CRCs run on from the file's start, so the last segment that is used vouches for all before it."""
+        if not used:
+            return 0
+        path, dtype, _ = self._files(name)[index]
+        segment = next((each for each in self.splits[name].segments if each[index] >= used), None)
+        if segment is None:
+            raise _damaged(path)
+        with path.open("rb") as file:
+            crc = _crc(file, used * dtype.itemsize, 0)
+            if _crc(file, (segment[index] - used) * dtype.itemsize, crc) != segment[2 + index]:
+                raise _damaged(path)
+        return crc
+
+    def check(self, rows: dict[str, int]) -> None:
+        """As much of each split as is asked for, or as there is."""
+        for name, count in rows.items():
+            self.checksum(name, min(count, self.rows(name)))
+
+
+def discard(folder: Path) -> None:
+    """Unlinks the tokens rather than cutting them, since a run may have them mapped."""
+    for name in (MANIFEST, "train.ends", "train.tokens", "validation.ends", "validation.tokens"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _crc(file: Any, length: int, crc: int) -> int:

@@ -5,23 +5,28 @@ transformers' classes and a bare tokenizer.json disagree on some documents. So a
 """
 
 import json
-import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
 from eftdist.data import hub
+from eftdist.data.documents import Document
 from eftdist.data.sources import is_hub_id
-from eftdist.errors import BadInput, gist, unknown
-from eftdist.storage import digest, write_json, write_text
+from eftdist.errors import BadInput, Failure, gist, unknown
+from eftdist.reporter import Reporter
+from eftdist.storage import digest, write_text
 
 T5 = "google-t5/t5-base"
 T5_SIZE = 32_100
 _FILES = ("tokenizer.json", "tokenizer_config.json")
 _HUB_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "spiece.model", "vocab.*"]
 _END_TOKENS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]", "[SEP]")
+_MARGIN = 64  # breaks between the ids that are kept and the end of the text that was tokenized
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Tokenizer:
         assert end is not None
         return end
 
-    @property
+    @cached_property
     def size(self) -> int:
         return max(self.pipeline.get_vocab().values()) + 1
 
@@ -44,21 +49,68 @@ class Tokenizer:
         pipeline = json.loads(self.pipeline.to_str(), parse_float=lambda score: float(np.float32(score)))
         return digest([pipeline, self.end_token])
 
-    def encode(self, documents: list[str]) -> list[list[int]]:
-        """Each document's ids, closed by the end token. This uses every core."""
-        end, rows = self.end, (encoding.ids for encoding in self.pipeline.encode_batch_fast(documents))
-        return [ids if ids[-1:] == [end] else [*ids, end] for ids in rows]
+    def encode(self, documents: Sequence[Document], keep: int | None = None) -> list[list[int]]:
+        """Each document's ids, closed by the end token; or the first `keep` of those. This uses every core."""
+        texts = {index: text for index, text in enumerate(documents) if isinstance(text, str)}
+        rows = {index: ids for index, ids in enumerate(documents) if not isinstance(ids, str)}
+        if keep:
+            rows |= self._openings(texts, keep)
+        rest = {index: text for index, text in texts.items() if index not in rows}
+        rows |= zip(rest, (each.ids for each in self.pipeline.encode_batch_fast(list(rest.values()))), strict=True)
+        end = self.end
+        return [(ids if ids[-1:] == [end] else [*ids, end])[:keep] for _, ids in sorted(rows.items())]
 
-    def save(self, folder: Path) -> None:
-        write_text(folder / _FILES[0], self.pipeline.to_str())
+    def _openings(self, texts: dict[int, str], keep: int) -> dict[int, list[int]]:
+        """The first `keep` ids of those texts that are long enough to give them from their opening alone."""
+        found: dict[int, list[int]] = {}
+        length = 8 * (keep + 2 * _MARGIN)
+        while texts := {index: text for index, text in texts.items() if index not in found and len(text) > 2 * length}:
+            # How a run of white space is split depends on what ends it, so none is cut short.
+            encodings = self.pipeline.encode_batch([text[:length].rstrip() for text in texts.values()])
+            found |= {i: each.ids[:keep] for i, each in zip(texts, encodings, strict=True) if self._settled(each, keep)}
+            length *= 4
+        return found
+
+    def _settled(self, encoding: tokenizers.Encoding, keep: int) -> bool:
+        """Whether no text that follows can change the first `keep` ids. A model never looks across a break, and the
+        margin of breaks is for the normalizer and the pre-tokenizer, which look a few characters ahead."""
+        after = pairwise(zip(encoding.word_ids[keep:], encoding.tokens[keep:], strict=True))
+        breaks = (
+            word != next_word or (self._joins is not None and token[-1:] + next_token[:1] not in self._joins)
+            for (word, token), (next_word, next_token) in after
+        )
+        return len(list(islice(filter(None, breaks), _MARGIN))) == _MARGIN
+
+    @cached_property
+    def _joins(self) -> set[str] | None:
+        """The pairs of characters that stand side by side in some token. Any other pair is a break even within a word,
+        which matters to tokenizers that take a whole text as one. None for a model that judges a word as a whole."""
+        model = self.pipeline.model
+        marks_words = getattr(model, "continuing_subword_prefix", None) or getattr(model, "end_of_word_suffix", None)
+        if marks_words or not isinstance(model, tokenizers.models.BPE | tokenizers.models.Unigram):
+            return None
+        return {token[at : at + 2] for token in self.pipeline.get_vocab() for at in range(len(token) - 1)}
+
+    def files(self) -> dict[str, bytes]:
+        """As transformers loads them."""
         special = {"eos_token": self.end_token, "pad_token": self.end_token}
         inputs = {"model_input_names": ["input_ids", "attention_mask"]}
-        write_json(folder / _FILES[1], {"tokenizer_class": "PreTrainedTokenizerFast", **special, **inputs})
+        config = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special, **inputs}, indent=1) + "\n"
+        return {_FILES[0]: self.pipeline.to_str().encode(), _FILES[1]: config.encode()}
+
+    def save(self, folder: Path) -> None:
+        for name, content in self.files().items():
+            write_text(folder / name, content.decode())
+
+
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    """What `Tokenizer.save` wrote, by name, for a run to hold: the folder may be gone when it next saves."""
+    return {name: (folder / name).read_bytes() for name in _FILES}
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
-    for name in _FILES:
-        shutil.copyfile(source / name, target / name)
+    for name, content in tokenizer_files(source).items():
+        (target / name).write_bytes(content)
 
 
 def saved_tokenizer(folder: Path) -> Tokenizer:
@@ -79,14 +131,16 @@ def _bytes() -> Tokenizer:
     return Tokenizer(pipeline, "</s>")
 
 
-def _download(name: str, wanted: list[str]) -> Path:
+def _download(name: str, wanted: list[str], reporter: Reporter) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
 
     cached = try_to_load_from_cache(name, _FILES[0])
     if isinstance(cached, str):
         return Path(cached).parent
-    listing = hub.ask(f"the tokenizer {name}", lambda: HfApi().model_info(name)).siblings or []
+    what = f"the tokenizer {name}"
+    model = hub.ask(what, partial(HfApi().model_info, name, expand=["siblings"]), reporter)
+    listing = model.siblings or []
     # tokenizer.json comes last, so that finding it in the cache means that the rest is there too.
     files = sorted(
         filter_repo_objects([file.rfilename for file in listing], allow_patterns=wanted), key=_FILES[0].__eq__
@@ -94,10 +148,10 @@ def _download(name: str, wanted: list[str]) -> Path:
     if not files:
         raise BadInput(f"{name} has no tokenizer files")
     with disable_progress_bars():
-        return [Path(hf_hub_download(name, file)) for file in files][-1].parent
+        return [Path(hub.patiently(what, partial(hf_hub_download, name, file), reporter)) for file in files][-1].parent
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
     """`t5`, `bytes`, a folder, a tokenizer.json, or a model's id on the hub."""
     if name == "bytes":
         return _bytes()
@@ -106,7 +160,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         raise unknown("tokenizer or path", name, ["t5", "bytes"])
     try:
         if name == "t5" or not path.exists():
-            path = _download(T5 if name == "t5" else name, [*_HUB_FILES, "merges.txt"])
+            path = _download(T5 if name == "t5" else name, [*_HUB_FILES, "merges.txt"], reporter or Reporter())
         if path.is_file() and path.suffix.lower() == ".json" and not path.with_name(_FILES[1]).exists():
             pipeline, end = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")), None
         else:
@@ -114,10 +168,11 @@ def load_tokenizer(name: str) -> Tokenizer:
 
             loaded = AutoTokenizer.from_pretrained(path if path.is_dir() else path.parent, trust_remote_code=False)
             pipeline, end = loaded.backend_tokenizer, loaded.eos_token
-    except BadInput:
+    except Failure:
         raise
     except Exception as error:  # tokenizers raises the bare class
-        raise BadInput(f"cannot load the tokenizer {name}: {gist(error)}") from error
+        cause = gist(error) if Path(name).exists() else hub.explain(error)
+        raise BadInput(f"cannot load the tokenizer {name}: {cause}") from error
     if pipeline.get_vocab_size(with_added_tokens=False) < 8:  # transformers makes one up from a config.json alone
         raise BadInput(f"{name} has no tokenizer files")
     end = next((token for token in (end, *_END_TOKENS) if token and pipeline.token_to_id(token) is not None), None)

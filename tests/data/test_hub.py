@@ -9,13 +9,17 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 
+from eftdist.data import hub as client
 from eftdist.data.rows import Rows
 from eftdist.data.store import Store
+from eftdist.errors import Failure
+from tests.data.helpers import Heard
 from tests.harness import free_port
 
 SHA = "1" * 40
@@ -54,6 +58,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if path == "/api/datasets/allenai/c4":
+            self.server.asked.append(urlsplit(self.path).query)
+            if self.server.refusals:
+                status, headers = self.server.refusals.pop(0)
+                return self.answer(status, b"", **headers)
         if match := re.fullmatch(r"/datasets/allenai/c4/resolve/\w+/(.+)", path):
             if match[1] not in FILES:
                 return self.answer(404, b"", **{"X-Error-Code": "EntryNotFound"})
@@ -78,7 +87,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched, server.drops = set(), 0
+        server.fetched, server.drops, server.asked, server.refusals = set(), 0, [], []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -107,6 +116,8 @@ def test_c4_streams_as_far_as_needed_through_a_dropped_download_and_then_works_o
     assert texts(tmp_path / "tokens", "validation") == [f"valid0 {index:04}" for index in range(7)]
     assert hub.drops == 0 and "en/c4-train.00002-of-00003.json.gz" not in hub.fetched
     assert prepare(tmp_path, free_port(), line).returncode == 0
+    assert prepare(tmp_path, hub.server_port, line.replace("100", "110")).returncode == 0
+    assert hub.asked == ["expand=sha"], "the latest revision is asked for once, and nothing else with it"
 
 
 def test_without_a_network_the_offline_ways_are_named(tmp_path):
@@ -118,3 +129,33 @@ def test_without_a_network_the_offline_ways_are_named(tmp_path):
 def test_an_unknown_data_set(hub, tmp_path):
     result = prepare(tmp_path, hub.server_port, "--data nobody/nothing --tokenizer bytes")
     assert result.returncode == 2 and "the hub does not offer it" in result.stderr
+
+
+@pytest.fixture
+def pauses(hub, monkeypatch):
+    """Points this process's client at the hub on loopback, and lists its pauses in place of making them."""
+    made = []
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=made.append))
+    return made
+
+
+def test_a_busy_hub_is_asked_again_no_sooner_than_it_says(hub, pauses):
+    hub.refusals = [(429, {"Retry-After": 17}), (429, {"RateLimit": '"api";r=0;t=55'}), (503, {})]
+    heard = Heard()
+    assert client.latest_revision("allenai/c4", heard) == SHA
+    assert pauses == [17, 55, 4] and "HTTP 429" in heard.warnings[0]
+
+
+def test_a_hub_that_stays_busy_is_not_called_unreachable(hub, pauses):
+    hub.refusals = [(429, {})] * 99
+    with pytest.raises(Failure, match=r"too busy.*hf auth login"):
+        client.latest_revision("allenai/c4", Heard())
+    assert sum(pauses) == 300
+
+
+def test_a_slow_answer_is_waited_for(monkeypatch):
+    monkeypatch.setattr(client, "_SLOW_SECONDS", 0)
+    told = threading.Event()
+    reporter = SimpleNamespace(note=lambda text: told.set())
+    assert client.ask("a data set", lambda: told.wait(30), reporter) is True

@@ -3,17 +3,18 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eftdist.data.files import find_files, split_files
-from eftdist.data.readers import MAX_DOCUMENT, read_documents
+from eftdist.data.documents import MAX_DOCUMENT
 from eftdist.errors import BadInput
-from eftdist.reporter import Reporter
+from tests.data.helpers import Heard, read, write, zipped
 
 DOCUMENTS = ['He said "hi", twice; then left.', "Größe\u2028大小 🙂", "NA", "007"]
 ROWS = [{"id": 1, "text": DOCUMENTS[0]}, {"text": None}, {"text": " "}]
@@ -27,9 +28,9 @@ def as_csv(delimiter):
     return file.getvalue().encode("utf-8-sig")
 
 
-def as_parquet():
+def as_parquet(save=pq.write_table, **columns):
     file = io.BytesIO()
-    pq.write_table(pa.table({"text": [row["text"] for row in ROWS]}), file)
+    save(pa.table(columns or {"text": [row["text"] for row in ROWS]}), file)
     return file.getvalue()
 
 
@@ -48,11 +49,20 @@ FILES = {
     "spaced.csv": as_csv(";").replace(b"1;", b"1; ").replace(b"id;", b"id; "),
     "a.tsv": as_csv("\t"),
     "a.parquet": as_parquet(),
+    "a.feather": as_parquet(pyarrow.feather.write_feather),
+    "feather.arrow": as_parquet(pyarrow.feather.write_feather),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "a.zip": zipped({"in/a.jsonl.gz": gzip.compress(LINES.encode()), "README.md": "x", "__MACOSX/in/a.txt": "x"}),
+    "parquet.ZIP": zipped({"a.parquet": as_parquet()}),
+    "pretty.json": "".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "joined.jsonl": LINES.replace("null}\n", "null}").encode(),
+    "marked.jsonl": LINES.replace("\n", "\n\ufeff").encode(),
+    "nan.jsonl": LINES.replace('"x"', "NaN").encode(),
+    "title.csv": b"Stories, 2024;\n;\n" + as_csv(";")[3:],
+    "title-and-no-gap.csv": b"Stories\n" + as_csv(",")[3:],
+    "sep.csv": b"sep=|\r\n" + as_csv("|")[3:],
+    "joined.csv": as_csv(",").replace(b"1,NA", b"id,Text\r\n1,NA"),
 }
-
-
-def read(pattern):
-    return [text for path in find_files(str(pattern), Reporter()).values() for text in read_documents(path, "text")]
 
 
 @pytest.mark.parametrize("name", FILES, ids=ascii)
@@ -67,22 +77,20 @@ def test_save_to_disk_folders(tmp_path):
     splits = {name: Dataset.from_dict({"text": DOCUMENTS}) for name in ("train", "validation", "test")}
     DatasetDict(splits).save_to_disk(tmp_path)
     (tmp_path / "train/cache-1.arrow").write_bytes(b"stale")
-    train, validation, test = split_files(find_files(str(tmp_path), Reporter()))
-    assert [len(train), len(validation), len(test)] == [1, 1, 1]
-    assert read(train[0].parent) == DOCUMENTS
+    assert read(tmp_path) == read(tmp_path / "test") == DOCUMENTS
 
 
-@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.integers(65_500, 65_540))
+@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.integers(2**20 - 40, 2**20))
 def test_json_is_read_across_the_buffers_edge(tmp_path_factory, documents, array, padding):
     rows, path = [{"text": text} for text in documents], tmp_path_factory.getbasetemp() / "edge.json"
-    path.write_text(" " * padding + (json.dumps(rows, indent=1) if array else "\n".join(map(json.dumps, rows))))
+    path.write_text(" " * padding + (json.dumps(rows) if array else "\n".join(map(json.dumps, rows))))
     assert read(path) == documents
 
 
 DAMAGED = {
     "cut.jsonl": (LINES.encode()[:-9], "line 6: not valid JSON"),
     "broken.jsonl": (b'{"text": "a"}\n{"text" "b"}\n{"text": "c"}\n', "line 2: not valid JSON"),
-    "cut.json": (json.dumps(ROWS).encode()[:-1], "closing bracket"),
+    "cut.json": (json.dumps(ROWS).encode()[:-1], "line 1: not valid JSON .*EOF"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-4], "Truncated"),
     "cut.jsonl.zst": (FILES["\udcff.jsonl.zst"][:-4], "Truncated"),
     "cut.parquet": (as_parquet()[:-4], "Parquet"),
@@ -93,7 +101,23 @@ DAMAGED = {
     "list.jsonl": (b'{"text": ["a"]}', "line 1: the text is a list"),
     "latin.txt": ("Größe".encode("latin-1"), "not UTF-8"),
     "wide.txt": ("text".encode("utf-16-le"), "not UTF-8"),
-    "deep.json": (b"[" * 100_000, "recursion"),
+    "deep.json": (b"[" * 100_000, "nested more than 500 deep"),
+    "broken.json": (b'[\n"a",\n"b"\n"c"\n]', "line 4: not valid JSON"),
+    "two.json": (b'["a"]\n["b"]', "line 2: not valid JSON"),
+    "half.json": (rb'["\ud83d\u00e9"]', "line 1: .*half of a surrogate pair"),
+    "other-half.json": (rb'["\ude00"]', "line 1: .*half of a surrogate pair"),
+    "latin.json": (b"[\n" + b'"a",\n' * 9000 + '"Größe"]'.encode("latin-1"), "not UTF-8"),
+    "cut.txt.xz": (lzma.compress(b"text")[:-4], "ended before"),
+    "cut.zip": (zipped({"a.txt": "text"})[:-30], "not a zip file"),
+    "cut.feather": (FILES["a.feather"][:-4], "Arrow"),
+    "notepad.txt": ("text".encode("utf-16"), "is UTF-16.*iconv"),
+    "excel.csv": ("id,text\n1,a".encode("utf-16"), 'is UTF-16.*"CSV UTF-8"'),
+    "wide.jsonl": (LINES.encode("utf-16-be", "replace")[:40], "not UTF-8.*iconv"),
+    "titled.csv": (b"Stories,\n,\nid,body\n1,a", "its columns are 'id', 'body'"),
+    "spelled.csv": (b"id,type,body\n1,text,a\n2,image,b", "its columns are 'id', 'type', 'body'"),
+    "open.tsv": (b'id\ttext\n1\t"An opening\n2\tsecond\n3\ta pipe of 12"\n4\tlast\n', "line 2 opens a quote.*line 4"),
+    "lfs.parquet": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"),
+    "lfs.zip": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"),
     "nothing.jsonl": (b"", "is empty"),
 }
 
@@ -115,12 +139,58 @@ def test_the_limit_of_a_document(tmp_path, name, form):
         read(tmp_path)
 
 
-def test_which_files_of_a_folder_are_trained_on(tmp_path):
-    folder = tmp_path / "validation-study"
-    names = ["c4-train.0.txt", "medieval.txt", "c4-validation.0.txt", "val/a.txt", "test.txt", "README.txt", "._a.txt"]
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text("text")
-    for pattern in (folder, folder / "**/*.txt"):
-        found = [[path.name for path in kind] for kind in split_files(find_files(str(pattern), Reporter()))]
-        assert found == [["c4-train.0.txt", "medieval.txt"], ["c4-validation.0.txt", "a.txt"], ["test.txt"]]
+@pytest.mark.parametrize(
+    "documents",
+    [['"Hello," he said.', "plain"], ["plain", '"Never closed', "a, b"], ['a pipe of 12"', '"Yes," and', '"No."']],
+)
+@pytest.mark.parametrize(("header", "cell"), [("id\ttext", "1\t"), ("text", "")])
+def test_a_tsv_written_without_quoting_keeps_its_quotes(tmp_path, documents, header, cell):
+    write(tmp_path, {"a.tsv": "\n".join([header, *(cell + text for text in documents)])})
+    assert read(tmp_path) == documents
+
+
+@given(st.lists(st.text('ab ",;\n', min_size=1).filter(str.strip), min_size=1), st.sampled_from(["csv", "tsv"]))
+def test_a_quoted_table_gives_back_what_was_written(tmp_path_factory, documents, suffix):
+    path = tmp_path_factory.getbasetemp() / f"quoted.{suffix}"
+    with path.open("w", newline="") as file:
+        rows = [["id", "text", "score"], *([1, text, 2] for text in documents)]
+        csv.writer(file, delimiter={"csv": ",", "tsv": "\t"}[suffix]).writerows(rows)
+    assert read(path) == documents
+
+
+BOOK = "A ferry left the quay at\ndawn.\n \n\nBy noon the wind had turned\nwest.\n"
+
+
+@pytest.mark.parametrize(
+    ("unit", "documents"),
+    [
+        ("line", [line for line in BOOK.split("\n") if line.strip()]),
+        ("paragraph", BOOK.strip().split("\n \n\n")),
+        ("file", [BOOK.strip()]),
+    ],
+)
+def test_the_documents_of_a_text_file(tmp_path, unit, documents):
+    heard = Heard()
+    write(tmp_path, {"a.txt": BOOK.replace("\n", "\r\n"), "b.md": "# Title\n\nbody\n"})
+    assert read(tmp_path, reporter=heard, txt_documents=unit) == [*documents, "# Title\n\nbody"]
+    assert ["--txt-documents" in text for text in heard.warnings] == [True] * (unit == "line")
+
+
+@pytest.mark.parametrize("line", ["A whole sentence stands on each line.", "lower case text with no stops at all"])
+def test_lines_that_stand_alone_are_not_called_wrapped(tmp_path, line):
+    heard = Heard()
+    assert read(write(tmp_path, {"a.txt": f"{line}\n" * 9}), reporter=heard) == [line] * 9
+    assert not heard.warnings
+
+
+IDS = {"input_ids": [[5, 6, 7], [0, 8, 9], []], "attention_mask": [[1, 1, 1], [0, 1, 1], []]}
+ID_FILES = {
+    "a.parquet": as_parquet(**IDS),
+    "a.json": json.dumps([dict(zip(IDS, row, strict=True)) for row in zip(*IDS.values(), strict=True)]),
+    "a.csv": 'input_ids,attention_mask\n"[5, 6, 7]","[1, 1, 1]"\n[0 8 9],[0 1 1]\n[],[]\n',
+}
+
+
+@pytest.mark.parametrize("name", ID_FILES)
+def test_a_column_of_token_ids_is_read_without_its_padding(tmp_path, name):
+    assert read(write(tmp_path, {name: ID_FILES[name]}), "input_ids") == [[5, 6, 7], [8, 9]]

@@ -1,0 +1,52 @@
+"""What counts as a document, in a row of any source."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+Document = str | list[int]  # text, or the ids of text that was tokenized elsewhere
+
+MAX_DOCUMENT = 2**24  # characters or ids
+TOO_LONG = f"a document is longer than the limit of {MAX_DOCUMENT:,} characters"
+MASK = "attention_mask"  # beside a column of ids, it tells the text from the padding
+
+
+def matching_columns(columns: Sequence[str], wanted: str) -> list[str]:
+    exact = [name for name in columns if name == wanted]
+    return exact or [name for name in columns if name.strip().casefold() == wanted.casefold()]
+
+
+def find_column(columns: Sequence[str], wanted: str) -> str:
+    matches = matching_columns(columns, wanted)
+    if len(matches) != 1:
+        listed = ", ".join(repr(name[:40]) for name in columns[:20]) or "none"
+        problem = "several columns" if matches else "no column"
+        raise ValueError(f"{problem} named {wanted!r}; its columns are {listed}. Choose one with --text-column.")
+    return matches[0]
+
+
+def _ids(values: list[Any], mask: object) -> list[int]:
+    if set(map(type, values)) - {int}:
+        raise ValueError("the text is a list, and not one of token ids")
+    if mask is None:
+        return values
+    if not isinstance(mask, list) or len(mask) != len(values):
+        raise ValueError(f"its {MASK} does not have one entry for each token id")
+    return list(compress(values, mask))
+
+
+def document(row: object, column: str) -> Document | None:
+    """The document of a row, or of a bare value. None where there is nothing to train on."""
+    value, mask = row, None
+    if isinstance(row, Mapping):
+        value, mask = row[column if column in row else find_column(list(row), column)], row.get(MASK)
+    if value is None:
+        return None
+    if not isinstance(value, str | list):
+        raise ValueError(f"the text is of type {type(value).__name__}, not a string or a list of token ids")
+    if len(value) > MAX_DOCUMENT:
+        raise ValueError(TOO_LONG)
+    if isinstance(value, list):
+        return _ids(value, mask) or None
+    # JSON can spell half a surrogate pair, which no tokenizer takes.
+    return value.encode("utf-8", "replace").decode() if value.strip() else None

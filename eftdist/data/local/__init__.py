@@ -1,0 +1,1 @@
+"""Corpora on the disk: which files they are, what each is for, and the documents in each."""

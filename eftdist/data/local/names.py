@@ -1,0 +1,101 @@
+"""What a file's name says that it is for. A word in a title says nothing: `val-kilmer.txt` is an article."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from eftdist.data.local.files import COMPRESSIONS, file_format, is_archive
+
+# The words that `datasets` knows, and "holdout".
+_SPLITS = {
+    "train": "training|train",
+    "validation": "validation|valid|val|dev",
+    "test": "testing|test|evaluation|eval|hold[-_ ]?out|held[-_ ]?out",
+}
+_ANY_SPLIT = "|".join(f"(?P<{split}>{words})" for split, words in _SPLITS.items())
+_WORD = re.compile(rf"(?<![a-z])(?:{_ANY_SPLIT})(?:[-_ ]?(?:set|split|data))?(?![a-z])")
+_NUMBERING = re.compile(r"\d{5}-of-\d{5}.*|\d+")
+_SHARDED = re.compile(r"[-_. ]\d{5}-of-\d{5}")
+# These mean a split even with no `train` beside them. A lone `dev` or `evaluation` is as likely a topic.
+_UNMISTAKABLE = re.compile(r"val|test(?!ing)|h[oe]ld")
+
+_LANGUAGE = r"(?:ar|cn|cs|de|en|es|fa|fr|hi|id|it|ja|jp|ko|nl|pl|pt|ru|sv|th|tr|uk|vi|zh)(?:[-_][a-z]{2,4})?"
+_LICENCES = r"(?:cc|cc0|mit|apache|[al]?gpl|bsd|mpl|odc|odbl|data|code|model)(?![a-z]).*"
+_PAPER = re.compile(
+    rf"(?:readme|licen[cs]es?|copying|notices?)(?:[-_. ](?:{_LANGUAGE}|{_LICENCES}))?"
+    r"|(?:md5|sha\d*|b2|check)[-_]?sums?|.*\.(?:md5|sha\d+)|requirements(?:[-_](?:dev|test|docs))?"
+    r"|changelog|contributing|code_of_conduct|citation|authors|copyright|manifest|data(?:set)?[-_]?(?:card|sheet)",
+    re.I,
+)
+_SHOUTED_PAPER = re.compile(r"README(?![A-Za-z]).*")
+_METADATA = re.compile(r"dataset[-_](?:infos?|dict|metadata)|croissant|config|manifest", re.I)
+
+
+def _stem(name: PurePath) -> str:
+    return PurePath(name.stem if name.suffix.lower() in COMPRESSIONS else name.name).stem
+
+
+def _suffix(name: PurePath) -> str:
+    return (file_format(name) or ("",))[0]
+
+
+def is_paperwork(name: PurePath) -> bool:
+    if _suffix(name) == ".json":
+        return bool(_METADATA.fullmatch(_stem(name)))
+    if _suffix(name) in (".txt", ".md", ".markdown"):
+        return bool(_PAPER.fullmatch(_stem(name)) or _SHOUTED_PAPER.fullmatch(_stem(name)))
+    return not _suffix(name) and (name.name == "_SUCCESS" or bool(_PAPER.fullmatch(name.stem)))
+
+
+@dataclass(frozen=True)
+class _Mention:
+    """A split's word in one step of a path."""
+
+    split: str
+    frame: tuple[str, ...]  # the folders above, and what stands before and after the word but for numbers
+    bare: bool  # nothing but numbers stands beside it
+    certain: bool  # it needs no training files beside it to mean a split
+
+
+def _mentions(name: PurePath) -> list[_Mention]:
+    steps = [PurePath(step).stem if is_archive(PurePath(step)) else step for step in name.parent.parts]
+    if _suffix(name) not in (".md", ".markdown"):  # `training.md` and `testing.md` are pages
+        steps.append(_stem(name))
+    mentions = []
+    for depth, step in enumerate(step.lower() for step in steps):
+        for word in _WORD.finditer(step):
+            around = [_NUMBERING.sub("", text).strip("-_. ") for text in (step[: word.start()], step[word.end() :])]
+            on_top = all(is_archive(PurePath(above)) or above == "data" for above in name.parts[:depth])
+            bare = not any(around)
+            certain = bool(_SHARDED.match(step, word.end()) or (bare and on_top and _UNMISTAKABLE.match(word[0])))
+            mentions.append(_Mention(str(word.lastgroup), (*steps[:depth], *around), bare, certain))
+    return mentions
+
+
+def splits_of(names: list[PurePath]) -> list[str | None]:
+    """Each file's split, or None where the layout gives it none. `names` are below the folder that was given."""
+    mentions = [_mentions(name) for name in names]
+    framed = defaultdict(set)
+    for mention in (mention for each in mentions for mention in each):
+        framed[mention.frame].add(mention.split)
+
+    def plain(mention: _Mention) -> bool:
+        """Such as `wiki.valid` beside `wiki.train`."""
+        beside = framed[mention.frame]
+        return mention.certain or ("train" in beside and (len(beside) > 1 or mention.bare))
+
+    def split(mentions: list[_Mention]) -> str | None:
+        """`train/val.txt` beside `train/train.txt` is for validation."""
+        held_back = (mention.split for mention in mentions if mention.split != "train")
+        return next(held_back, "train") if mentions else None
+
+    splits = [split([mention for mention in each if plain(mention)]) for each in mentions]
+    if "train" in splits and all(mentions):  # every file names a split, as `val_small` does beside `train`
+        return [known or split(each) for known, each in zip(splits, mentions, strict=True)]
+    return splits
+
+
+def ends_like_a_split(name: PurePath) -> bool:
+    """Such as `news_val.jsonl`, which proves nothing but is worth a warning."""
+    return any(each.split != "train" and not each.frame[-1] for each in _mentions(PurePath(name.name)))
