@@ -12,12 +12,22 @@ class MicroBatch(NamedTuple):
 
     ids: Tensor  # [rows, width]
     places: Tensor  # [n]: the positions, in the flattened ids, that have a next token to predict
+    documents: Tensor | None = None  # [rows, width]: each position's document. If set, attention stays within each
 
     def targets(self) -> Tensor:
         return self.ids.view(-1)[self.places + 1]
 
+    def positions(self) -> Tensor:
+        """[1, width], from the start of the row; or [rows, width], from the start of each document."""
+        index = torch.arange(self.ids.shape[1], device=self.ids.device)[None]
+        if self.documents is None:
+            return index
+        starts = self.documents != self.documents.roll(1, dims=1)
+        return index - (index * starts).cummax(dim=1).values
+
     def to(self, device: torch.device) -> "MicroBatch":
-        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        ids, places = (tensor.to(device, non_blocking=True) for tensor in (self.ids, self.places))
+        return MicroBatch(ids, places, None if self.documents is None else self.documents.to(device, non_blocking=True))
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,21 @@ HEAD_CHUNK = {"cpu": 512, "cuda": 4096}  # tokens whose logits exist at once
 
 def reference_loss(model: nn.Module, batch: MicroBatch) -> Tensor:
     """Summed over the real tokens."""
-    logits = model(input_ids=batch.ids, use_cache=False).logits
+    # Where positions start again, transformers takes a new document to begin, and masks those before it.
+    positions = {} if batch.documents is None else {"position_ids": batch.positions()}
+    logits = model(input_ids=batch.ids, use_cache=False, **positions).logits
     return F.cross_entropy(logits.flatten(0, 1)[batch.places].float(), batch.targets(), reduction="sum")
+
+
+def _on_cpu(x: Tensor) -> bool:
+    """All that a CPU does unlike a card turns on this, so a test can run the card's arithmetic by replacing it."""
+    return x.device.type == "cpu"
 
 
 def _operand(x: Tensor) -> Tensor:
     """Most CPUs multiply bf16 matrices tens of times slower than float32. Widening the operands and rounding the
     product is what bf16 hardware does anyway."""
-    return x if x.is_cuda else x.float()
+    return x.float() if _on_cpu(x) else x
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
@@ -35,23 +42,51 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat((-second, first), dim=-1) * sin
 
 
-def _block(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [rows, width, hidden]; cos and sin are [1, width, 1, head]."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Each is [rows, heads, width, head]. No mask means plain causal attention."""
+    group = q.shape[1] // k.shape[1]
+    # On a card only flash attention shares keys between queries, and it takes neither float32 nor a mask. Given
+    # shared keys, torch would pass over its memory-efficient kernel for one that keeps all the scores.
+    if group > 1 and not _on_cpu(q) and (q.dtype == torch.float32 or mask is not None):
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
+
+
+def _block(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+    """x is [rows, width, hidden]; cos and sin are [1 or rows, width, 1, head]."""
     attention, mlp = layer.self_attn, layer.mlp
     normed = layer.input_layernorm(x)
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
     q, k, v = (_linear(each, normed).unflatten(-1, (-1, attention.head_dim)) for each in projections)
+    if hasattr(attention, "q_norm"):  # Qwen3
+        q, k = attention.q_norm(q), attention.k_norm(k)
     q, k, v = (_operand(each).transpose(1, 2) for each in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-    x = x + _linear(attention.o_proj, mixed.transpose(1, 2).flatten(2).to(x.dtype))
+    x = x + _linear(attention.o_proj, _attend(q, k, v, mask).transpose(1, 2).flatten(2).to(x.dtype))
     normed = layer.post_attention_layernorm(x)
     return x + _linear(mlp.down_proj, mlp.act_fn(_linear(mlp.gate_proj, normed)) * _linear(mlp.up_proj, normed))
 
 
-def _blocks(layers: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    for layer in layers:
-        x = _block(layer, x, cos, sin)
+def _blocks(layers: Any, x: Tensor, cos: Tensor, sin: Tensor, masks: list[Tensor | None]) -> Tensor:
+    for layer, mask in zip(layers, masks, strict=True):
+        x = _block(layer, x, cos, sin, mask)
     return x
+
+
+def _window(layer: Any) -> int | None:
+    """How many positions a query sees, with its own. Qwen says so for each layer, and Mistral for all."""
+    return getattr(layer.self_attn, "sliding_window", getattr(layer.self_attn.config, "sliding_window", None))
+
+
+def _mask(batch: MicroBatch, window: int | None, dtype: torch.dtype) -> Tensor | None:
+    """[1 or rows, 1, width, width], to add to the scores. Each block would keep its own copy of a boolean mask."""
+    width = batch.ids.shape[1]
+    reach = min(window or width, width)
+    if batch.documents is None and reach == width:
+        return None
+    index = torch.arange(width, device=batch.ids.device)
+    first = index - batch.positions().clamp(max=reach - 1)  # the earliest key of each query
+    hidden = (index < first[:, None, :, None]) | (index > index[:, None])
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 def _loss_and_slope(logits: Tensor, targets: Tensor) -> Tensor:
@@ -74,20 +109,24 @@ class _HeadLoss(torch.autograd.Function):
         ctx.dtype, chunk = x.dtype, HEAD_CHUNK[x.device.type]
         x, weight = _operand(x), _operand(weight)
         loss, scratch = x.new_zeros((), dtype=torch.float32), x.new_empty(min(chunk, len(x)), len(weight))
-        ctx.grads = (torch.empty_like(x), torch.empty_like(weight)) if training else None
+        # Summed over chunks in bf16, the head's gradient would be rounded again with each one.
+        ctx.grads = (torch.empty_like(x), torch.zeros_like(weight, dtype=torch.float32)) if training else None
         for start in range(0, len(x), chunk):
             part = slice(start, start + chunk)
             logits = torch.mm(x[part], weight.T, out=scratch[: len(x[part])])
             loss += kernel(logits, targets[part])
             if training:
                 torch.mm(logits, weight, out=ctx.grads[0][part])
-                ctx.grads[1].addmm_(logits.T, x[part], beta=1 if start else 0)
+                if x.dtype == torch.float32:
+                    ctx.grads[1].addmm_(logits.T, x[part], beta=1 if start else 0)
+                else:
+                    ctx.grads[1].add_(logits.T @ x[part])
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(grad.mul_(upstream).to(ctx.dtype) for grad in grads), None, None, None
+        return *(grad.float().mul_(upstream).to(ctx.dtype) for grad in grads), None, None, None
 
 
 class FastLoss:
@@ -95,6 +134,7 @@ class FastLoss:
 
     def __init__(self, model: Any, *, compiled: bool, recompute: bool, cuda_graphs: bool = False) -> None:
         self._model, self._recompute = model, recompute
+        self._windows = [_window(layer) for layer in model.model.layers]
         self._kernel = fused(_loss_and_slope) if compiled else _loss_and_slope
         # One compilation serves every block, and leaves backward free to send a block's gradients as it finishes.
         self._block = own_compilation(_block) if compiled else _block
@@ -102,18 +142,19 @@ class FastLoss:
         self._graph = own_compilation(_blocks, mode="reduce-overhead") if cuda_graphs else None
 
     def __call__(self, batch: MicroBatch) -> Tensor:
-        llama, training = self._model.model, torch.is_grad_enabled()
-        x = llama.embed_tokens(batch.ids)
-        positions = torch.arange(x.shape[1], device=x.device)[None]
-        cos, sin = (angle[:, :, None] for angle in llama.rotary_emb(x, positions))
+        body, training = self._model.model, torch.is_grad_enabled()
+        x = body.embed_tokens(batch.ids)
+        cos, sin = (angle[:, :, None] for angle in body.rotary_emb(x, batch.positions()))
+        by_window = {window: _mask(batch, window, _operand(cos).dtype) for window in set(self._windows)}
+        masks = [by_window[window] for window in self._windows]
         if not training:  # validation is too short to repay compiling again
-            x = _blocks(llama.layers, x, cos, sin)
+            x = _blocks(body.layers, x, cos, sin, masks)
         elif self._graph:
             torch.compiler.cudagraph_mark_step_begin()
-            x = self._graph(llama.layers, x, cos, sin)
+            x = self._graph(body.layers, x, cos, sin, masks)
         else:
-            for layer in llama.layers:
-                inputs = (layer, x, cos, sin)
+            for layer, mask in zip(body.layers, masks, strict=True):
+                inputs = (layer, x, cos, sin, mask)
                 x = checkpoint(self._block, *inputs, use_reentrant=False) if self._recompute else self._block(*inputs)
-        x = llama.norm(x.flatten(0, 1).index_select(0, batch.places))
+        x = body.norm(x.flatten(0, 1).index_select(0, batch.places))
         return _HeadLoss.apply(x, self._model.lm_head.weight, batch.targets(), self._kernel, training)
