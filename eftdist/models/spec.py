@@ -12,7 +12,8 @@ from torch import Tensor
 
 from eftdist.models import shapes, weights
 from eftdist.models.batch import MicroBatch
-from eftdist.models.forward import HEAD_CHUNK, FastLoss
+from eftdist.models.forward import FastLoss
+from eftdist.models.memory import Pass, activation_bytes
 from eftdist.models.shapes import Shape
 
 Loss = Callable[[MicroBatch], Tensor]  # summed over the micro-batch's real tokens
@@ -25,18 +26,6 @@ class Role(StrEnum):
     VECTOR = "norms"  # gains and biases
     HIDDEN = "hidden"
     HEAD = "head"
-
-
-@dataclass(frozen=True)
-class Pass:
-    """How a forward and backward pass runs, as far as that decides its memory."""
-
-    rows: int
-    device_type: str
-    weight_bytes: int
-    compiled: bool
-    recompute: bool
-    fast: bool  # through `ModelSpec.loss`, and not transformers' own forward pass
 
 
 @dataclass(frozen=True)
@@ -54,8 +43,12 @@ class ModelSpec:
         return self.config.hidden_size
 
     @cached_property
+    def _skeleton(self) -> Any:
+        return weights.skeleton(self.config)
+
+    @cached_property
     def parameters_by_role(self) -> dict[Role, int]:
-        groups = self.by_role(weights.skeleton(self.config))
+        groups = self.by_role(self._skeleton)
         return {role: sum(param.numel() for param in params) for role, params in groups.items()}
 
     @property
@@ -90,16 +83,7 @@ class ModelSpec:
         return weights.write_model(folder, tensors, self.config, side_files)
 
     def activation_bytes(self, each: Pass) -> float:
-        hidden, inner, layers = self.hidden_size, self.shape["intermediate_size"], self.shape["num_hidden_layers"]
-        tokens = each.rows * self.seq_len
-        width = each.weight_bytes if each.device_type == "cuda" else 4  # a CPU multiplies in float32
-        # What a block keeps for backward, a token. Compiled blocks recompute their element-wise steps.
-        kept = (8 * hidden + 3 * inner) * width + (0 if each.compiled else 4 * hidden * 4 + inner * width)
-        blocks = layers * hidden * width + 2 * kept if each.recompute else layers * kept
-        if not each.fast:  # which holds all the logits
-            return tokens * (blocks + self.vocabulary * 12)
-        logits = min(tokens, HEAD_CHUNK[each.device_type]) * self.vocabulary * (width if each.compiled else width + 8)
-        return tokens * blocks + logits + self.vocabulary * hidden * width  # and the head's gradient, until it is added
+        return activation_bytes(self._skeleton, self.seq_len, each)
 
 
 def model_spec(model: str | Shape, vocabulary: int, seq_len: int, end_token: int = 0) -> ModelSpec:

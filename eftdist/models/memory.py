@@ -1,0 +1,52 @@
+"""The memory that a forward and backward pass takes. It errs high: a run sizes its passes by it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from eftdist.models.forward import HEAD_CHUNK
+
+# The C library's heap keeps the holes that a pass's temporaries leave between the tensors that it saves. A card's
+# allocator has them too, and the plan leaves room for those.
+_HEAP_GROWTH = {"cpu": 1.6, "cuda": 1.0}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """How a forward and backward pass runs, as far as that decides its memory."""
+
+    rows: int
+    device_type: str
+    weight_bytes: int
+    compiled: bool
+    recompute: bool
+    fast: bool  # through `ModelSpec.loss`, and not transformers' own forward pass
+
+
+def _kept_by_a_block(model: Any, width: int, compiled: bool) -> float:
+    """For backward, a token. `width` is the bytes of a product's operands."""
+    config, attention = model.config, model.model.layers[0].self_attn
+    hidden, inner = max(config.hidden_size, attention.q_proj.out_features), config.intermediate_size
+    norms = 4 if hasattr(attention, "q_norm") else 2
+    products = (6 + norms) * hidden * width + 3 * inner * width
+    # Compiled blocks recompute their element-wise steps. Eager norms keep two tensors each, in up to float32.
+    return products + (0 if compiled else norms * 2 * hidden * 4 + inner * width)
+
+
+def activation_bytes(model: Any, seq_len: int, each: Pass) -> float:
+    """`model` may be on the meta device."""
+    config, tokens = model.config, each.rows * seq_len
+    layers, table = config.num_hidden_layers, config.vocab_size * config.hidden_size
+    width = each.weight_bytes if each.device_type == "cuda" else 4  # a CPU multiplies in float32
+    widened = 4 * (width > each.weight_bytes)  # and keeps its float32 copy of each weight for backward
+    weights = sum(param.numel() for param in model.model.layers[0].parameters())
+    block = tokens * _kept_by_a_block(model, width, each.compiled and each.fast) + weights * widened
+    # Backward works on one block more, and makes its weights' gradients before it adds them to the buffer.
+    kept = layers * tokens * config.hidden_size * width + block if each.recompute else layers * block
+    blocks = kept + block + weights * width
+    masks = 2 * tokens * seq_len * width  # of sliding windows and of documents
+    if each.fast:
+        logits = min(tokens, HEAD_CHUNK[each.device_type]) * (width if each.compiled else width + 8)
+    else:
+        logits = tokens * 16  # all at once, with their softmax and both gradients
+    tables = table * (4 + each.weight_bytes + widened)  # the head's gradient in float32, and the embedding's
+    return _HEAP_GROWTH[each.device_type] * blocks + masks + logits * config.vocab_size + tables

@@ -1,0 +1,34 @@
+"""The estimate of memory, against what a real run and a real pass take."""
+
+import json
+
+import pytest
+
+from eftdist.cluster.hardware import Machine
+from eftdist.config.overrides import Overrides
+from eftdist.config.settings import parse
+from eftdist.engines.plan import Plan
+from eftdist.reporter import Reporter
+from eftdist.train import estimates
+from eftdist.train.job import configure, planned_model
+
+DEEP = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "num_hidden_layers": 12}
+
+
+def estimate_and_peak(cli, rows, model=DEEP, **more):
+    run = {"model": model, "data": "builtin", "tokenizer": "bytes", "pack": True, "seq_len": 128, "compile": False}
+    run |= {"steps": 3, "batch_size": rows, "micro_batch_size": rows, "eval_rows": 1} | more
+    (cli.folder / "run.json").write_text(json.dumps(run))
+    cli(f"pretrain --config run.json --out {rows}")
+    machine = Machine(0, "CPU", 2**36, False, 1, None)
+    settings = configure(Overrides.read(None, parse(run)), machine, 1, Reporter())
+    plan = Plan(settings, machine, planned_model(settings), 1, 1, 1, micro_batch=rows)
+    return sum(estimates.memory(plan).values()), cli.metrics(str(rows))[-1]["memory_bytes"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_estimate_errs_high_on_a_real_run(cli, precision):
+    (small_estimate, small_peak), (estimate, peak) = (estimate_and_peak(cli, n, precision=precision) for n in (1, 16))
+    assert small_peak < small_estimate and peak < estimate
+    # What the rows add, so that slack in the interpreter's share cannot hide a shortfall in theirs.
+    assert peak - small_peak < estimate - small_estimate < 2.5 * (peak - small_peak)
