@@ -1,9 +1,11 @@
 """The rows of each step. They follow from the run's settings and the source alone, so the position is the step."""
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 
+from eftdist.data.documents import MAX_DOCUMENT
 from eftdist.data.store import Store
 
 
@@ -72,3 +74,45 @@ class Rows:
         positions = starts[:, None] + np.minimum(np.arange(self.seq_len), lengths[:, None])
         documents = np.asarray(np.searchsorted(self._ends, positions, side="right"))
         return documents - documents[:, :1]
+
+    def _documents(self, longest: int) -> "_Documents":
+        """Those that the rows are made of, each cut to `longest` tokens."""
+        last_token = int(np.add(*self.spans(np.array([self.count - 1])))[0])
+        ends = np.asarray(self._ends[: np.searchsorted(self._ends, last_token) + 1])
+        starts = np.concatenate([[0], ends[:-1]])
+        first = last = np.arange(len(ends))
+        if self._pack:
+            first, last = starts // self.seq_len, np.minimum((ends - 1) // self.seq_len, self.count - 1)
+        return _Documents(self._tokens, starts, np.minimum(ends - starts, longest), first, last)
+
+
+@dataclass(frozen=True)
+class _Documents:
+    tokens: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    first_rows: np.ndarray
+    last_rows: np.ndarray
+
+    def sketches(self) -> np.ndarray:
+        """Equal for equal documents, and seldom for others."""
+        sketches = self.lengths.copy()
+        for fifth in range(5):
+            sketches = sketches * 1_000_003 + self.tokens[self.starts + self.lengths * fifth // 5]
+        return sketches
+
+    def ids(self, index: int) -> bytes:
+        return self.tokens[self.starts[index] : self.starts[index] + self.lengths[index]].astype("<u4").tobytes()
+
+
+def shared_rows(rows: Rows, others: Rows, chosen: np.ndarray) -> np.ndarray:
+    """Which of `rows` hold a document that is also in one of the `chosen` of `others`. Both are masks."""
+    longest = min([MAX_DOCUMENT, *(each.seq_len for each in (rows, others) if not each._pack)])
+    ours, theirs = rows._documents(longest), others._documents(longest)
+    before = np.concatenate([[0], np.cumsum(chosen)])
+    likely = (before[theirs.last_rows + 1] > before[theirs.first_rows]) & np.isin(theirs.sketches(), ours.sketches())
+    known = {theirs.ids(index) for index in np.flatnonzero(likely).tolist()}
+    shared = np.zeros(rows.count, bool)
+    for index in range(len(ours.starts)):
+        shared[ours.first_rows[index] : ours.last_rows[index] + 1] |= ours.ids(index) in known
+    return shared

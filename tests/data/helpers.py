@@ -46,7 +46,7 @@ def read(pattern, column="text", reporter=None, **rules):
 
 def request_for(data, cache, **changes):
     fields = {"val_data": None, "text_column": "text", "tokenizer": "bytes", "seq_len": 16, "pack": False}
-    return Request(str(data), cache_dir=str(cache), **fields | {"train_rows": 10_000, "val_rows": 5} | changes)
+    return Request(str(data), **fields | {"cache_dir": str(cache), "train_rows": 10_000, "val_rows": 5} | changes)
 
 
 def listed(rows, indices=None):
