@@ -53,3 +53,24 @@ def quantize(x, sizes):
     blocks = [t[i : i + 128] for t in np.split(x, np.cumsum(sizes)[:-1]) for i in range(0, len(t), 128)]
     scales = torch.tensor([np.abs(block).mean() for block in blocks]).bfloat16().tolist()
     return np.concatenate([np.where(block > 0, scale, -scale) for block, scale in zip(blocks, scales, strict=True)])
+
+
+def newton_schulz(m):
+    """On the singular values themselves."""
+    u, sigma, vt = np.linalg.svd(m, full_matrices=False)
+    sigma = sigma / (np.linalg.norm(sigma) or 1)
+    for _ in range(5):
+        sigma = 3.4445 * sigma - 4.7750 * sigma**3 + 2.0315 * sigma**5
+    return u * sigma @ vt
+
+
+class MuonReference:
+    def __init__(self, w, lead=1, weight_decay=5e-4):
+        self.w, self.m, self.lead, self.weight_decay = np.array(w, np.float64), 0, lead, weight_decay
+
+    def step(self, g, lr):
+        before, self.m = self.m, 0.9 * self.m + 0.1 * np.array(g, np.float64)
+        ahead = (self.m + self.lead * 0.9 * (self.m - before)).reshape(len(self.w), -1)
+        u = 0.2 * np.sqrt(max(ahead.shape)) * newton_schulz(ahead).reshape(self.w.shape)
+        self.w = self.w * (1 - lr * self.weight_decay) - lr * u
+        return self.w
