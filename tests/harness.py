@@ -19,10 +19,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from eftdist.optim.fusion import can_compile
+
 REPOSITORY = Path(__file__).parent.parent
 FIXTURES = REPOSITORY / "tests" / "fixtures"
 C4 = REPOSITORY.parent / "shared" / "c4" / "en"
 needs_c4 = pytest.mark.skipif(not C4.is_dir(), reason="needs the C4 sample in ../shared/c4")
+needs_compiler = pytest.mark.skipif(not can_compile(torch.device("cpu")), reason="needs a C++ compiler")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["eftdist.train.pretrain", "eftdist.cli.main", "tests.harness"])
@@ -94,6 +97,9 @@ class Command:
     def ranks(self):
         return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
 
+    def until_output(self, text):
+        self.until(lambda: text in self.output)
+
     def until(self, condition, timeout=120):
         deadline = time.monotonic() + timeout
         while not condition():
@@ -148,6 +154,12 @@ def assert_same_curve(cli, run, reference, tolerance):
         assert [r[name] for r in ours] == pytest.approx([r[name] for r in theirs], abs=tolerance, rel=tolerance / 5)
     assert ours[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=tolerance)
     assert ours[-1]["loss"] < ours[0]["loss"] - 0.3, "curves that stand still agree too easily"
+
+
+def nodes(cli, line, *own):
+    """Starts a node on loopback for each string of its own flags."""
+    meeting = f"--nodes {len(own)} --master-addr 127.0.0.1 --master-port {free_port()}"
+    return [cli.start(f"{line} {meeting} --node-rank {node} {flags}") for node, flags in enumerate(own)]
 
 
 def free_port():

@@ -12,7 +12,7 @@ import torch
 
 from eftdist.exchange import ShardedOptimizer, ownership
 from eftdist.optim.rules import RULES
-from tests.harness import REPOSITORY, on_ranks
+from tests.harness import REPOSITORY, needs_compiler, on_ranks
 from tests.reference import Reference, quantize
 
 SIZES, STEPS, LR = [300, 1, 128, 700], 8, 0.01
@@ -128,6 +128,7 @@ def test_large_bf16_weights_do_not_stick():
     assert 0 < (64 - weights).mean() == pytest.approx(20 * LR, rel=0.5)
 
 
+@needs_compiler
 def test_fused_kernels_match_eager():
     case = {"exchange": "onebit", "dtype": torch.bfloat16, "clip": 5.0}
     eager, fused = agreed(2, [case | {"fused": False}, case | {"fused": True}])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from eftdist.optim import EFT, EFToM, PEFToM, RuleOptimizer, SignSGD, Signum, rules
 from eftdist.optim.rules import Hyper, force
+from tests.harness import needs_compiler
 from tests.reference import Reference
 
 RULES = {name: rule for name, rule in rules.RULES.items() if not rule.matrix}
@@ -149,6 +150,7 @@ def test_small_steps_add_up_in_bf16_weights():
     assert ours.item() == pytest.approx(0.9, abs=2**-8)
 
 
+@needs_compiler
 def test_fused_update_matches_eager_and_compiles_once():
     from torch._dynamo.utils import counters
 
