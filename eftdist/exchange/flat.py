@@ -26,10 +26,11 @@ def real_elements(params: Sequence[Tensor]) -> Tensor:
     return real.to(params[0].device)
 
 
-def align_replicas(tensors: Sequence[Tensor], group: Group) -> None:
-    """Gives every rank the first rank's values. Ranks that were seeded alike send a checksum, not the model."""
+def align_replicas(tensors: Sequence[Tensor], group: Group) -> bool:
+    """Gives every rank the first rank's values, and says whether any differed. Ranks that were seeded alike send a
+    checksum, not the model."""
     if group.size == 1:
-        return
+        return False
     size, checksum = sum(x.numel() for x in tensors), 0
     for x in tensors:
         checksum = zlib.crc32(x.reshape(-1).view(torch.uint8).cpu().numpy().data, checksum)
@@ -37,8 +38,10 @@ def align_replicas(tensors: Sequence[Tensor], group: Group) -> None:
     group.all_reduce(extremes, dist.ReduceOp.MAX)
     if extremes[0] != -extremes[1]:
         raise ValueError("the ranks were given models of different sizes")
-    for x in tensors if extremes[2] != -extremes[3] else ():
+    differ = bool(extremes[2] != -extremes[3])
+    for x in tensors if differ else ():
         x.copy_(group.broadcast(x.to(group.device).contiguous()))
+    return differ
 
 
 class Flat:

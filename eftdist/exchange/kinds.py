@@ -3,10 +3,11 @@
 from eftdist.exchange.base import Exchange
 from eftdist.exchange.dense import Dense
 from eftdist.exchange.onebit import OneBit
+from eftdist.exchange.rounds.kind import Local
 from eftdist.exchange.vote import Vote
 from eftdist.optim.rules import Hyper, Rule
 
-EXCHANGES: dict[str, type[Exchange]] = {kind.name: kind for kind in (Dense, OneBit, Vote)}
+EXCHANGES: dict[str, type[Exchange]] = {kind.name: kind for kind in (Dense, OneBit, Vote, Local)}
 
 
 def choose_exchange(asked: str, rule: Rule, h: Hyper, ranks: int) -> type[Exchange]:

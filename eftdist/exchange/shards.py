@@ -54,24 +54,21 @@ def export_shard(exchange: Exchange, counts: Tensor) -> dict[str, Tensor]:
     return shard | ({"residual": exchange.flat.grad} if exchange.keeps_residual else {})
 
 
-def import_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard]) -> None:
-    """Takes this rank's own shard, or those of all the ranks that saved."""
+def import_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard], has_gaps: bool = False) -> None:
+    """Takes this rank's own shard, or those of all the ranks that saved. With `has_gaps`, the rest stays fresh."""
     world, ours = exchange.grid.world, export_shard(exchange, counts)
     by_rank = {int(shard["layout"][0]): shard for shard in shards}
     _, saved_size, blocks = shards[0]["layout"].tolist()
     if blocks != exchange.flat.blocks or shards[0].keys() != ours.keys():
         raise ValueError("this state was saved with another model, rule, exchange or precision")
     own = by_rank.get(world.index) if saved_size == world.size else None
-    if not exchange.reshards:
-        if own is None:
-            raise ValueError(
-                f"{exchange.name} keeps a momentum on each rank, so each of {saved_size} ranks needs its own state"
-            )
-        shards = [own]
-    elif len(by_rank) != saved_size and (own is None or not torch.equal(own["spans"].cpu(), ours["spans"])):
+    whole = len(by_rank) == saved_size or (own is not None and torch.equal(own["spans"].cpu(), ours["spans"]))
+    if not exchange.reshards and own is None and not has_gaps:
+        raise ValueError(f"{exchange.name} keeps a momentum on each rank, so each of {saved_size} needs its own state")
+    if not whole and not has_gaps:
         raise ValueError(f"this rank's shard has moved, so it needs the states of all {saved_size} ranks that saved")
 
-    for shard in shards:
+    for shard in (shard for shard in shards if exchange.reshards or shard is own):
         for name, tensor in exchange.tensors.items():
             copy_overlap(tensor, spans_of(ours, name), shard[f"state.{name}"], spans_of(shard, name))
     counts.copy_(shards[0]["counts"])

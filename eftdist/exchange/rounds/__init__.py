@@ -1,0 +1,1 @@
+"""`local`: nodes train weights of their own, and now and then send each other the signs of how far these have moved."""
