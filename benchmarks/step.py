@@ -25,6 +25,7 @@ from eftdist.engines.sharded import ShardedEngine
 from eftdist.exchange import ShardedOptimizer
 from eftdist.models.spec import model_spec
 from eftdist.optim import EFToM
+from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
 from eftdist.train.estimates import with_micro_batch
 from eftdist.train.job import Job
@@ -44,8 +45,8 @@ def ours(job: Job, device: torch.device, compiled: bool, exchange: str) -> tuple
     s = replace(job.settings, exchange=exchange)
     plan = with_micro_batch(Plan(s, job.machine, job.model, 1, 1, 1, compiled))
     model = job.model.build(torch.float32 if s.precision == "fp32" else torch.bfloat16, device, 0)
-    alone: Any = SimpleNamespace(size=1, ranks_per_node=1)  # all that an engine's step asks of a world of one
-    engine = ShardedEngine(model, plan, alone, None)
+    alone: Any = SimpleNamespace(rank=0, size=1, ranks_per_node=1)  # all that an engine's step asks of a world of one
+    engine = ShardedEngine(model, plan, alone, None, Reporter())
     return lambda batch: engine._train(batch, 1e-4), plan.micro_batch
 
 

@@ -11,8 +11,18 @@ from eftdist.config.settings import FIELDS, parse, setting_name
 from eftdist.errors import BadInput, unknown
 from eftdist.units import parse_bit_rate
 
-_PLACEMENT = ("out", "resume", "nodes", "node_rank", "master_addr", "master_port", "join_timeout")
-_SCALED = ("nproc", "exchange", "tokens", "stop_at", "time_limit")
+_PLACEMENT = (
+    "out",
+    "resume",
+    "nodes",
+    "node_rank",
+    "master_addr",
+    "master_port",
+    "join_timeout",
+    "min_nodes",
+    "secret_file",
+)
+_SCALED = ("nproc", "exchange", "tokens", "stop_at", "time_limit", "link", "share")
 
 
 def _main(text: str, *names: str, metavar: str | None = None) -> Any:

@@ -11,6 +11,7 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     DIVERGED = 3
+    REJOIN = 4  # of a node's ranks, never of the command
     PAUSED = 75  # sysexits.h's EX_TEMPFAIL: run it again
 
 
@@ -26,6 +27,16 @@ class BadInput(Failure):
 
 class Diverged(Failure):
     code = Exit.DIVERGED
+
+
+class Paused(Failure):
+    code = Exit.PAUSED
+
+
+class Rejoin(Failure):
+    """This node has lost its place in a run that may go on."""
+
+    code = Exit.REJOIN
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:

@@ -1,4 +1,4 @@
-"""Agrees, over all ranks, on the newest checkpoint that each of them can load."""
+"""Agrees, over all ranks, on the newest checkpoint that they can load between them, and brings its files together."""
 
 import shutil
 from dataclasses import dataclass
@@ -6,7 +6,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from eftdist.checkpoint.format import PARTIAL, read_manifest, saved_steps, shard_file, step_folder, verify
+from eftdist.checkpoint.fetch import Copy, fetch
+from eftdist.checkpoint.format import (
+    MANIFEST,
+    PARTIAL,
+    read_manifest,
+    saved_steps,
+    shard_file,
+    step_folder,
+    verify,
+    write_manifest,
+)
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.world import World
 from eftdist.config.identity import Identity, check_unchanged
@@ -20,7 +30,8 @@ class Checkpoint:
     folder: Path
     step: int
     progress: dict[str, Any]
-    shards: list[int]  # the ranks whose files are on this disk
+    shards: list[int]  # the ranks whose files are sound, and on this disk
+    has_gaps: bool = False  # some ranks' state is gone for good
 
 
 @dataclass(frozen=True)
@@ -29,42 +40,95 @@ class Wanted:
 
     folder: RunFolder
     identity: Identity
-    bound_to_ranks: str | None  # what, if anything, needs as many ranks as saved
-    writes: bool  # this rank keeps the run's folder on its disk
+    keeper: int  # the rank that keeps the run's folder on this rank's disk
+    bound_to_ranks: str | None = None  # what, if anything, needs as many ranks as saved
+    node_suffices: bool = False  # any one node's ranks' files are enough
+    accepts_gaps: bool = False
 
 
-def _inspect(wanted: Wanted, world: World, folder: Path) -> tuple[str | None, str | None]:
-    """Why this rank must refuse to resume at all, and why it cannot use this one checkpoint."""
+@dataclass
+class _Disk:
+    """What the ranks on one disk found of one checkpoint."""
+
+    ranks: list[int]
+    manifest: dict[str, Any]  # empty where it has none
+    faults: dict[str, str]  # by file: why it cannot be used
+
+    def has(self, name: str, sha: str) -> bool:
+        return name not in self.faults and self.manifest["files"].get(name) == sha
+
+
+def _folder(checkpoints: Path, step: int) -> Path:
+    named = step_folder(checkpoints, step)
+    return named if named.exists() else step_folder(checkpoints, step, PARTIAL)
+
+
+def _survey(wanted: Wanted, world: World, step: int) -> tuple[dict[int, _Disk], str | None]:
+    """By keeper; and why there is no manifest, if there is none. A disk's ranks share the work of checking it."""
+    folder, manifest, fault, newer = _folder(wanted.folder.checkpoints, step), None, None, False
     try:
         manifest = read_manifest(folder)
     except BadInput as error:
-        return (str(error), None) if isinstance(error, NewerFormat) else (None, str(error))
-    ranks = manifest["ranks"]
-    shards = [shard_file(rank) for rank in range(ranks)]
-    try:
-        check_unchanged(manifest["identity"], wanted.identity, wanted.folder.path)
-    except BadInput as error:
-        return str(error), None
+        fault, newer = str(error), isinstance(error, NewerFormat)
+    reports = world.gather([wanted.keeper, manifest if world.rank == wanted.keeper else None, fault, newer])
+    for _, _, refusal, _ in (report for report in reports if report[3]):
+        raise BadInput(refusal)
+    # DeepSpeed's files, in a folder of their own, are listed only on the disk that has them.
+    known = (report[1] for report in reports if report[1] and not any("/" in name for name in report[1]["files"]))
+    borrowed, disks = next(known, {}), dict[int, _Disk]()
+    for rank, (keeper, *_) in enumerate(reports):
+        disks.setdefault(keeper, _Disk([], reports[keeper][1] or borrowed, {})).ranks.append(rank)
+    if lacking := [keeper for keeper, disk in disks.items() if not disk.manifest]:
+        return disks, f"{reports[lacking[0]][2]} ({world.name(lacking[0])})"
+    own, faults = disks[wanted.keeper], {}
+    for name in sorted(own.manifest["files"])[own.ranks.index(world.rank) :: len(own.ranks)]:
+        try:
+            verify(folder, own.manifest, [name])
+        except BadInput as error:
+            faults[name] = str(error)
+    for (keeper, *_), found in zip(reports, world.gather(faults), strict=True):
+        disks[keeper].faults |= found
+    return disks, None
+
+
+def _spared(wanted: Wanted, manifest: dict[str, Any], nodes: list[int], gone: set[str]) -> set[str]:
+    """The lost files that the run can do without, because some node's are all there. Under the same layout it prefers
+    an earlier checkpoint, which repeats it exactly."""
+    if not wanted.node_suffices or (manifest["nodes"] == nodes and not wanted.accepts_gaps):
+        return set()
+    owners = manifest["nodes"] if len(set(manifest["nodes"])) > 1 else range(manifest["ranks"])
+    broken = {owner for rank, owner in enumerate(owners) if shard_file(rank) in gone}
+    return gone if broken != set(owners) else set()
+
+
+def _copies(wanted: Wanted, world: World, disks: dict[int, _Disk]) -> tuple[list[Copy], dict[str, str]]:
+    """The files that disks must send each other; and those that none has, each with its fault."""
+    manifest = next(iter(disks.values())).manifest
+    check_unchanged(manifest["identity"], wanted.identity, wanted.folder.path)
+    ranks, nodes = manifest["ranks"], [world.node_of(rank) for rank in range(world.size)]
     if ranks != world.size and (what := wanted.bound_to_ranks):
-        return f"{what} resumes on the {ranks} ranks that saved, not on {world.size}. --fork-from takes any.", None
-    missing = [name for name in shards if not (folder / name).exists()]
-    if ranks != world.size and missing:
-        return (
-            f"going from {ranks} ranks to {world.size} needs every node's rank files: copy {missing[0]} to {folder}",
-            None,
-        )
-    try:
-        verify(folder, manifest, [shards[world.rank]] if ranks == world.size else shards)
-        verify(folder, manifest, manifest["files"].keys() - set(shards) if wanted.writes else ())
-    except BadInput as error:
-        return None, str(error)
-    return None, None
+        raise BadInput(f"{what} resumes on the {ranks} ranks that saved, not on {world.size}. --fork-from takes any.")
+    shards = [shard_file(rank) for rank in range(ranks)]
+    savers = dict(zip(shards, manifest.get("nodes", ()), strict=False))
+    gone = {name for name in shards if not any(disk.has(name, manifest["files"][name]) for disk in disks.values())}
+    same_layout = ranks == world.size and manifest.get("nodes", nodes) == nodes and not gone
+    copies, lost = [], dict[str, str]()
+    for keeper, disk in disks.items():
+        others = set(shards) - {shard_file(rank) for rank in disk.ranks}
+        for name in sorted(disk.faults.keys() - (others if same_layout else _spared(wanted, manifest, nodes, gone))):
+            sha = disk.manifest["files"][name]
+            if (source := next((other for other in disks if disks[other].has(name, sha)), None)) is not None:
+                copies.append(Copy(name, sha, source, keeper))
+            else:
+                saver = f", and node {savers[name]} saved it" if name in savers else ""
+                lost.setdefault(name, f"{disk.faults[name]} ({world.name(keeper)}){saver}")
+    return copies, lost
 
 
-def _tidy(checkpoints: Path, step: int) -> None:
-    """Clears the way for the steps after `step`. A checkpoint that failed its check is set aside, not deleted."""
+def tidy(checkpoints: Path, step: int) -> None:
+    """Clears the way for the steps after `step`. A later checkpoint is set aside, not deleted."""
     draft = step_folder(checkpoints, step, PARTIAL)
-    if step and not draft.with_suffix("").exists():
+    if step and draft.exists() and not draft.with_suffix("").exists():
         draft.rename(draft.with_suffix(""))
     for leftover in (*checkpoints.glob(f"step-*{PARTIAL}"), *checkpoints.glob("step-*.old")):
         shutil.rmtree(leftover)
@@ -74,34 +138,70 @@ def _tidy(checkpoints: Path, step: int) -> None:
             folder.rename(next(name for name in names if not name.exists()))
 
 
-def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpoint | None:
-    checkpoints = wanted.folder.checkpoints
-    named = saved_steps(checkpoints)
-    chosen, problems = 0, []
-    for step in sorted({step for steps in world.gather(list(named)) for step in steps}, reverse=True):
-        verdicts = world.gather(_inspect(wanted, world, named.get(step, step_folder(checkpoints, step, PARTIAL))))
-        for refusal in (refusal for refusal, _ in verdicts if refusal):
-            raise BadInput(refusal)
-        found = [f"{problem} ({world.name(rank)})" for rank, (_, problem) in enumerate(verdicts) if problem]
-        if not found:
-            chosen = step
-            break
-        problems.append(found[0])
-    if problems and not chosen:
-        raise BadInput(f"no checkpoint of {wanted.folder.path} can be used: {problems[0]}")
-    if not chosen and any(world.gather(wanted.folder.has_saved())):
+def refuse_to_restart(folder: RunFolder, has_saved: bool) -> None:
+    if has_saved:
         raise BadInput(
-            f"the run in {wanted.folder.path} has saved before, but {checkpoints} holds no checkpoint. "
+            f"the run in {folder.path} has saved before, but {folder.checkpoints} holds no checkpoint. "
             "Put them back, or choose another --out to start again."
         )
-    for problem in problems:
-        reporter.warn(f"{problem}; falling back to step {chosen}")
-    if wanted.writes:
-        _tidy(checkpoints, chosen)
-    world.gather(None)
-    if not chosen:
-        return None
-    folder = step_folder(checkpoints, chosen)
+
+
+def open_checkpoint(
+    checkpoints: Path, step: int, unsound: frozenset[str] = frozenset(), gaps: bool = False
+) -> Checkpoint:
+    folder = step_folder(checkpoints, step)
     manifest = read_manifest(folder)
-    shards = [rank for rank in range(manifest["ranks"]) if (folder / shard_file(rank)).exists()]
-    return Checkpoint(folder, chosen, manifest["progress"], shards)
+    names = {rank: shard_file(rank) for rank in range(manifest["ranks"])}
+    shards = [rank for rank, name in names.items() if name not in unsound and (folder / name).exists()]
+    return Checkpoint(folder, step, manifest["progress"], shards, gaps)
+
+
+def _assemble(
+    wanted: Wanted, world: World, step: int, disks: dict[int, _Disk], gaps: bool, reporter: Reporter
+) -> Checkpoint:
+    copies, _ = _copies(wanted, world, disks)
+    checkpoints, own = wanted.folder.checkpoints, disks[wanted.keeper]
+    fetch(copies, _folder(checkpoints, step), world, reporter)
+    if world.rank == wanted.keeper:
+        try:
+            read_manifest(_folder(checkpoints, step))
+        except BadInput:
+            write_manifest(_folder(checkpoints, step), own.manifest)
+        tidy(checkpoints, step)
+    world.gather(None)
+    fetched = {copy.name for copy in copies if copy.target == wanted.keeper}
+    return open_checkpoint(checkpoints, step, frozenset(own.faults.keys() - fetched), gaps)
+
+
+def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpoint | None:
+    """torch.distributed must have been started."""
+    named = world.gather(list(saved_steps(wanted.folder.checkpoints)))
+    steps = sorted({step for each in named for step in each}, reverse=True)
+    problems, with_gaps = [], None
+    for step in steps:
+        disks, problem = _survey(wanted, world, step)
+        lost = {MANIFEST: problem} if problem else _copies(wanted, world, disks)[1]
+        if not lost:
+            for problem in problems:
+                reporter.warn(f"{problem}; falling back to step {step}")
+            return _assemble(wanted, world, step, disks, False, reporter)
+        problems.append(next(iter(lost.values())))
+        if not with_gaps and all(name.startswith("rank-") for name in lost):
+            with_gaps = (step, disks, len(lost))
+    if with_gaps and wanted.accepts_gaps:
+        step, disks, missing = with_gaps
+        reporter.warn(
+            f"going on from step {step:,} without the state of {missing} of its ranks. Their part of the model "
+            "restarts from the replica, with its momentum at zero: the loss may rise for some tens of steps, and the "
+            "run will differ from one left alone."
+        )
+        return _assemble(wanted, world, step, disks, True, reporter)
+    if problems:
+        remedy = " Start the node that has it too, or go on without it by --reset-lost-shards." * bool(with_gaps)
+        newest = f"In the newest, of step {steps[0]:,}: {problems[0]}."
+        raise BadInput(f"no checkpoint of {wanted.folder.path} can be used. {newest}{remedy}")
+    refuse_to_restart(wanted.folder, any(world.gather(wanted.folder.has_saved())))
+    if world.rank == wanted.keeper:
+        tidy(wanted.folder.checkpoints, 0)
+    world.gather(None)
+    return None

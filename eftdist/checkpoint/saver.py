@@ -31,6 +31,7 @@ class Snapshot:
     progress: dict[str, Any]
     shard: Tensors  # this rank's state
     weights: Tensors
+    notes: dict[str, Any]  # for the manifest
     trouble: str | None = None  # of an engine that writes files itself
 
 
@@ -50,6 +51,7 @@ class Saver:
         """`write_model` is for the rank that keeps the run's folder on its disk."""
         self._settings, self._identity, self._rank, self._write_model = settings, identity, world.rank, write_model
         self._folder = RunFolder(Path(settings.out))
+        self._nodes = [world.node_of(rank) for rank in range(world.size)]
         self._gather = world.store_gather("save").gather
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[str | None] | None = None
@@ -104,6 +106,7 @@ class Saver:
             if self._write_model and not trouble:
                 files = shared | {name: sha for report in reports for name, sha in report["files"].items()}
                 about = {"step": snapshot.step, "ranks": len(reports), "progress": snapshot.progress, "files": files}
+                about |= {"nodes": self._nodes, **snapshot.notes}
                 write_manifest(draft, about | {"identity": self._identity, "settings": stored_form(self._settings)})
         except OSError as error:
             trouble = gist(error)

@@ -6,10 +6,11 @@ from eftdist.cluster.hardware import Machine
 from eftdist.config.overrides import Values, as_settings, with_prepared
 from eftdist.config.paper import default_lr
 from eftdist.config.rule_files import load_rule
-from eftdist.config.settings import Settings, flag
+from eftdist.config.settings import AUTO, ROUND_SETTINGS, Settings, flag
 from eftdist.errors import BadInput
 from eftdist.exchange.base import Exchange
-from eftdist.exchange.kinds import choose_exchange
+from eftdist.exchange.kinds import EXCHANGES, choose_exchange
+from eftdist.exchange.rounds.turns import OuterSettings
 from eftdist.optim.rules import HYPER_NAMES, REST, Rule
 from eftdist.reporter import Reporter
 
@@ -72,6 +73,25 @@ def _with_rules(settings: Settings, ranks: int, reporter: Reporter) -> Settings:
     return replace(settings, exchange=exchange.name, lr=lr, **_hyper_values(settings, rules, exchange))
 
 
+def _with_rounds(settings: Settings, ranks: int) -> Settings:
+    if settings.secret_file and not settings.min_nodes:
+        raise BadInput("--secret-file needs --min-nodes: other runs meet through torch's store, which takes any caller")
+    if EXCHANGES[settings.exchange].synchronous:
+        for name in (name for name in (*ROUND_SETTINGS, "min_nodes") if getattr(settings, name) is not None):
+            raise BadInput(f"{flag(name)} needs --exchange local")
+        return settings
+    nodes = settings.nodes if (settings.nodes or 1) > 1 else ranks  # on one machine, each rank stands for a node
+    if settings.min_nodes and settings.link == AUTO:
+        raise BadInput("with --min-nodes the links may change, so give --link the slowest one's rate, such as 20mbit")
+    usual = OuterSettings.for_nodes(max(2, settings.nodes or 1) if settings.min_nodes else nodes or 1)
+    return replace(
+        settings,
+        sync_every=settings.sync_every or (None if settings.link else usual.sync_every),  # the engine fits it to a link
+        outer_lr=settings.outer_lr or usual.lr,
+        outer_beta=usual.beta if settings.outer_beta is None else settings.outer_beta,
+    )
+
+
 def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
     """`ranks` is what `--exchange auto` chooses for."""
     settings = as_settings(with_prepared(values))
@@ -81,4 +101,5 @@ def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) ->
         raise BadInput(f"the {machine.name} has no bf16; use --precision fp32")
     if warmup > settings.steps:
         raise BadInput(f"--warmup {warmup} is longer than the run's {settings.steps} steps")
-    return _with_rules(_with_rest(replace(settings, warmup=warmup, precision=precision)), ranks, reporter)
+    settings = _with_rest(replace(settings, warmup=warmup, precision=precision))
+    return _with_rounds(_with_rules(settings, ranks, reporter), ranks)

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from eftdist.errors import BadInput, unknown
-from eftdist.units import parse_count, parse_duration, parse_number, parse_switch
+from eftdist.units import parse_bit_rate, parse_count, parse_duration, parse_number, parse_switch
 
 MAX_SEQ_LEN = 2**20
+AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
 RULE_SETTINGS = ("opt", "rest_opt")
+ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta")
 
 Parser = Callable[[Any], Any]
 
@@ -55,6 +57,22 @@ def _positive(parser: Parser) -> Parser:
     return parse
 
 
+def _or_auto(parser: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            return AUTO if str(value).strip().lower() == AUTO else parser(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from error
+
+    return parse
+
+
+def _fraction(value: Any) -> float:
+    if not 0 <= parse_number(value) < 1:
+        raise ValueError("at least 0 and below 1")
+    return parse_number(value)
+
+
 def _clip(value: Any) -> float | None:
     if parse_number(value) < 0:
         raise ValueError("0 or more")
@@ -92,8 +110,8 @@ def _setting(group: str) -> Callable[..., Any]:
     return make
 
 
-_main, _data, _run, _rule, _record, _restart, _spread = map(
-    _setting, ("Main", "Data", "Run", "Rule", "Record", "Restart", "Spread")
+_main, _data, _run, _rule, _record, _restart, _spread, _rounds = map(
+    _setting, ("Main", "Data", "Run", "Rule", "Record", "Restart", "Spread", "Under --exchange local")
 )
 
 
@@ -154,6 +172,7 @@ class Settings:
 
     resume: bool = _restart(False, parse_switch, CALL, "", "Go on with the run in --out; start it if there is none.")
     fork_from: str | None = _restart(None, _text, FREE, "PATH", "Start from the weights of a run, a checkpoint or a transformers folder.")
+    reset_lost_shards: bool = _restart(False, parse_switch, CALL, "", "Resume even though some ranks' files are gone, with their momentum reset.")
     stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and leave here; the schedule still runs to --steps.")
     time_limit: float | None = _restart(None, _positive(parse_duration), CALL, "TIME", "Save and leave after this long, such as 4h.")
     max_restarts: int = _restart(0, _count(0), CALL, "N", "Go on by itself after this many failures.")
@@ -162,12 +181,20 @@ class Settings:
     nproc: int | None = _spread(None, _count(1, 256), CALL, "N", "Ranks on this node; by default one a GPU, or one.")
     nodes: int | None = _spread(None, _count(1, 2**16), CALL, "N", "Nodes in the run; Slurm's, or 1.")
     node_rank: int | None = _spread(None, _count(0), CALL, "R", "This node's number, from 0.")
-    master_addr: str | None = _spread(None, _text, CALL, "HOST", "The address of node 0.")
+    master_addr: str | None = _spread(None, _text, CALL, "HOST", "The address of node 0, or of `eftdist coordinate`.")
     master_port: int | None = _spread(None, _count(1, 65535), CALL, "PORT", "A free port on node 0; 29500 by default.")
     join_timeout: float = _spread(900, _positive(parse_duration), CALL, "TIME", "Seconds to wait for the other nodes.")
-    exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote"), MATH, "NAME", "auto, dense, onebit or vote.")
+    exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote", "local"), MATH, "NAME", "auto, dense, onebit, vote, or local for slow links.")
+    share: Any = _spread(None, _or_auto(_positive(parse_number)), CALL, "X|auto", "This node's part of each batch, against the others'; its ranks by default.")
     engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH, "NAME", "accelerate or deepspeed.")
     zero_stage: int | None = _spread(None, _count(1, 3), MATH, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
+
+    sync_every: int | None = _rounds(None, _count(4), MATH, "STEPS", "Each weight is sent once in this many steps; 44 by default.")
+    link: Any = _rounds(None, _or_auto(parse_bit_rate), CALL, "RATE|auto", "Choose --sync-every for this link, such as 50mbit; auto measures it.")
+    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer step's rate; by default it follows the nodes.")
+    outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer step's momentum; by default it follows the nodes.")
+    min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Go on while this many nodes are alive, and let others join.")
+    secret_file: str | None = _rounds(None, _text, CALL, "FILE", "With --min-nodes: only nodes that hold the same secret belong.")
 # fmt: on
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,10 +12,12 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from eftdist.cluster.world import World
-from eftdist.config.settings import Settings
+from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.plan import Plan
+from eftdist.engines.split import Split, rebalanced, row_counts
 from eftdist.exchange.base import Cost
 from eftdist.models.batch import Batch, MicroBatch
+from eftdist.reporter import Reporter
 
 
 class Requests(NamedTuple):
@@ -34,7 +37,9 @@ class Sent(NamedTuple):
 class Engine(ABC):
     compresses: ClassVar[bool] = True  # `--exchange auto` may choose an exchange that is not exact
     lockstep: ClassVar[bool] = False  # see Batcher
+    node_suffices: ClassVar[bool] = False  # any one node's files of a checkpoint are enough to go on
     keeps_residual = False  # in the parameters' gradients
+    halted: str | None = None  # why this node has lost its place in the run
     grad_norm: Tensor  # of the last step, before clipping
 
     @classmethod
@@ -64,10 +69,22 @@ class Engine(ABC):
     def make_accelerator(cls, plan: Plan, separate_disks: bool, **options: Any) -> Any:
         return Accelerator(cpu=not plan.machine.gpus, **options)
 
-    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any) -> None:
-        self._model, self._settings, self._world = model, plan.settings, world
+    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
+        self._model, self._settings, self._world, self._reporter = model, plan.settings, world, reporter
         self.device: torch.device = model.device
-        self.pool = list(range(world.size))  # the ranks that sum their gradients with this one's
+        self.split = Split(plan.shares or (1.0,) * world.size, world.rank, tuple(range(world.size)))
+        self._follows_speed = plan.settings.share == AUTO
+
+    def fit(self, batch: Batch) -> dict[str, Any]:
+        """The settings that it chooses by measuring, before the first step."""
+        return {}
+
+    def rebalance(self, seconds: float) -> None:
+        """Under --share auto, given how long this rank has lately computed for in a step."""
+        if self._follows_speed:
+            rows, speeds = self._settings.batch_size, [0.0] * self._world.size
+            speeds[self._world.rank] = row_counts(self.split.weights, rows)[self._world.rank] / seconds
+            self.split = replace(self.split, weights=rebalanced(self.split.weights, self._world.sum(*speeds), rows))
 
     @abstractmethod
     def loss(self, batch: MicroBatch) -> Tensor:
@@ -83,7 +100,7 @@ class Engine(ABC):
         return self._train(batch, lr), Requests(*map(bool, counts()))
 
     def pool_sum(self, *values: float) -> list[float]:
-        """Over `pool`, whose ranks meet in every step anyway."""
+        """Over the split's pool, whose ranks meet in every step anyway."""
         return self._world.sum(*values)
 
     @abstractmethod
@@ -115,5 +132,13 @@ class Engine(ABC):
         raises OSError."""
 
     @abstractmethod
-    def load(self, folder: Path, saved_ranks: list[int]) -> None:
-        """From those ranks' files. The weights were loaded before the engine was made."""
+    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
+        """From those ranks' files. The weights were loaded before the engine was made, and with `has_gaps` they stand
+        in for the state that is missing."""
+
+    def checkpoint_notes(self) -> dict[str, Any]:
+        """What it adds to a checkpoint's manifest."""
+        return {}
+
+    def leave(self) -> None:  # noqa: B027
+        """After this node's last step."""

@@ -2,11 +2,16 @@
 
 from eftdist.config.settings import Settings
 from eftdist.engines.base import Engine
+from eftdist.engines.elastic import ElasticEngine
+from eftdist.engines.local import LocalEngine
 from eftdist.engines.sharded import ShardedEngine
 from eftdist.engines.zero import ZeroEngine
+from eftdist.exchange.kinds import EXCHANGES
 
 ENGINES: dict[str, type[Engine]] = {"accelerate": ShardedEngine, "deepspeed": ZeroEngine}
 
 
 def engine_class(settings: Settings) -> type[Engine]:
-    return ENGINES[settings.engine]
+    if EXCHANGES[settings.exchange].synchronous:
+        return ENGINES[settings.engine]
+    return ElasticEngine if settings.min_nodes else LocalEngine

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from eftdist.cluster.hardware import Machine
 from eftdist.config.rule_files import load_rule
-from eftdist.config.settings import Settings
+from eftdist.config.settings import AUTO, Settings
+from eftdist.engines.split import row_counts
 from eftdist.exchange.base import Sizes
 from eftdist.models.spec import ModelSpec, Pass, Role
 
@@ -23,6 +24,7 @@ class Plan:
     local_ranks: int
     compiled: bool = False
     micro_batch: int = 1  # rows a pass
+    shares: tuple[float, ...] | None = None  # of each step's rows, by rank; None for even ones
 
     @property
     def device_type(self) -> str:
@@ -36,7 +38,10 @@ class Plan:
     @property
     def rows(self) -> int:
         """The most that any rank gets in a step."""
-        return math.ceil(self.settings.batch_size / self.ranks)
+        s = self.settings
+        if s.share == AUTO or s.min_nodes:  # where the other nodes may turn out far slower, or go
+            return math.ceil(s.batch_size / self.local_ranks)
+        return max(row_counts(self.shares or (1.0,) * self.ranks, s.batch_size))
 
     @property
     def passes(self) -> int:
@@ -55,7 +60,8 @@ class Plan:
         s, parameters, hidden = self.settings, self.model.parameters, self.model.parameters_by_role[Role.HIDDEN]
         state = hidden * len(load_rule(s.opt).state) + (parameters - hidden) * len(load_rule(s.rest_opt or s.opt).state)
         widths = (self.weight_bytes, self.grad_bytes, 2 if s.precision == "bf16-pure" else 4)
-        return Sizes(parameters, state, *widths, self.nodes, math.ceil(self.ranks / self.nodes), self.device_type)
+        layout = (self.nodes, math.ceil(self.ranks / self.nodes), self.device_type)
+        return Sizes(parameters, state, *widths, *layout, s.sync_every)
 
     def activation_bytes(self, *, fast: bool) -> float:
         recompute = self.settings.activation_checkpointing

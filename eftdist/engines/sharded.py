@@ -1,5 +1,6 @@
 """Our own engine: the sharded optimizer, on the model's fast loss."""
 
+import time
 from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
@@ -20,8 +21,10 @@ from eftdist.errors import BadInput
 from eftdist.exchange import ShardedOptimizer
 from eftdist.exchange.base import Cost
 from eftdist.exchange.kinds import EXCHANGES
+from eftdist.exchange.shards import import_shards
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Role
+from eftdist.reporter import Reporter
 
 # Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.
 _LAUNCH_BOUND_BELOW = 2**24
@@ -71,8 +74,8 @@ class ShardedEngine(Engine):
         activations = plan.activation_bytes(fast=True)
         return replica | {"optimizer": cost.state, "exchange": cost.buffers, "activations": activations}
 
-    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any) -> None:
-        super().__init__(model, plan, world, accelerator)
+    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
+        super().__init__(model, plan, world, accelerator, reporter)
         s = plan.settings
         activations = plan.micro_batch * s.seq_len * plan.model.hidden_size
         alone = model.device.type == "cuda" and plan.ranks == 1 and not s.activation_checkpointing
@@ -114,6 +117,17 @@ class ShardedEngine(Engine):
         self.grad_norm = optimizer.grad_norm
         return total
 
+    def time_passes(self, batch: Batch) -> float:
+        """Seconds for this rank's forward and backward passes of a step. It changes nothing."""
+        seconds: list[float] = []
+        while len(seconds) < 3 or (len(seconds) < 20 and sum(seconds[1:]) < 0.5):  # the first compiles
+            began = time.perf_counter()
+            for micro_batch in batch.micro_batches:
+                self.loss(micro_batch).backward()
+            self._exchange.flat.grad.zero_()[0, 0].item()  # which waits for the device
+            seconds.append(time.perf_counter() - began)
+        return min(seconds)
+
     def bytes_sent(self) -> Sent:
         sent, node_of = self._exchange.grid.world.meter.bytes_to, self._world.node_of
         in_node = sum(count for rank, count in sent.items() if node_of(rank) == node_of(self._world.rank))
@@ -132,9 +146,9 @@ class ShardedEngine(Engine):
     def save(self, folder: Path) -> dict[str, Tensor]:
         return self.optimizer.state_dict()["state"]
 
-    def load(self, folder: Path, saved_ranks: list[int]) -> None:
-        self._load_shards([load_file(folder / shard_file(rank)) for rank in saved_ranks])
+    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
+        self._load_shards([load_file(folder / shard_file(rank)) for rank in saved_ranks], has_gaps)
 
-    def _load_shards(self, shards: list[dict[str, Tensor]]) -> None:
-        groups = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict([{"state": shard, "param_groups": groups} for shard in shards])
+    def _load_shards(self, shards: list[dict[str, Tensor]], has_gaps: bool) -> None:
+        if shards:
+            import_shards(self._exchange, self.optimizer._counts, shards, has_gaps)

@@ -19,7 +19,7 @@ from eftdist.checkpoint.format import shard_file
 from eftdist.cluster.world import World
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
-from eftdist.config.settings import Settings, flag
+from eftdist.config.settings import AUTO, Settings, flag
 from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, gist, require_package
@@ -29,6 +29,7 @@ from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.forward import reference_loss
 from eftdist.optim import RuleOptimizer
 from eftdist.optim.update import clip_or_skip, sum_of_squares
+from eftdist.reporter import Reporter
 
 _BUCKET = 2**26  # elements; ZeRO's own default is 2 GB
 # A shard element, during a step: its gradient in float32, and a float64 copy for each norm that ZeRO takes of it.
@@ -98,6 +99,7 @@ class ZeroEngine(Engine):
         refused = {
             f"--exchange {settings.exchange}": not EXCHANGES[settings.exchange].exact,
             f"--opt {settings.opt}": rule.gain or rule.matrix,
+            "--share auto": settings.share == AUTO,
             "--precision bf16-pure": settings.precision == "bf16-pure",
         } | {flag(name): getattr(settings, name) for name in ("rest_lr", "rest_opt", "no_decay", "diagnostics")}
         for what in (what for what, asked in refused.items() if asked):
@@ -142,8 +144,8 @@ class ZeroEngine(Engine):
             PartialState(cpu=True)  # Accelerator(cpu=True) would ignore the plugin
         return Accelerator(deepspeed_plugin=_plugin(plan, separate_disks), **options)
 
-    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any) -> None:
-        super().__init__(model, plan, world, accelerator)
+    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
+        super().__init__(model, plan, world, accelerator, reporter)
         s, rule = plan.settings, load_rule(plan.settings.opt)
         if plan.machine.gpus and dist.get_backend() != "nccl":
             raise BadInput("DeepSpeed needs a card for each rank, and some ranks share one; --engine accelerate can")
@@ -213,7 +215,7 @@ class ZeroEngine(Engine):
             raise OSError(gist(failures[0]))
         return {"counts": self._rule.counts}
 
-    def load(self, folder: Path, saved_ranks: list[int]) -> None:
+    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
         from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaleProfile, LossScaler
         from deepspeed.runtime.zero.config import ZeroStageEnum
         from deepspeed.utils.tensor_fragment import fragment_address
@@ -223,4 +225,5 @@ class ZeroEngine(Engine):
         allowed = [LossScaler, LossScaleConfig, LossScaleProfile, ZeroStageEnum, fragment_address]
         with torch.serialization.safe_globals(allowed):
             self._engine.load_checkpoint(str(folder), _TAG)
-        self._rule.counts.copy_(load_file(folder / shard_file(saved_ranks[0]))["counts"])
+        if saved_ranks:
+            self._rule.counts.copy_(load_file(folder / shard_file(saved_ranks[0]))["counts"])

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 # Of a rank's computing, the part during which gradients can already travel: backward, less its first bucket.
 _OVERLAP = 0.5
 _LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
-TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 
 
 def waiting(transfer: float, compute: float) -> float:
@@ -30,9 +29,10 @@ class Calibration:
     seconds_per_flop: float  # on a rank, with the update and the codec counted in
     bytes_both_ways: float  # a parameter
     link_efficiency: float  # payload over the nominal rate
+    synchronous: bool = True  # else each node sends all its bytes to every other, behind its compute
 
     def step(self, parameters: int, flops_a_rank: float, nodes: int, bit_rate: float) -> tuple[float, float]:
         """Seconds computing, and waiting. Latency, stragglers and traffic within a node are left out."""
         compute = self.seconds_per_flop * flops_a_rank
         transfer = 8 * link_bytes(parameters, self.bytes_both_ways, nodes) / (bit_rate * self.link_efficiency)
-        return compute, waiting(transfer, compute)
+        return compute, waiting(transfer, compute) if self.synchronous else max(0.0, transfer * nodes / 2 - compute)

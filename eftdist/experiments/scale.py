@@ -11,10 +11,12 @@ from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster import hardware
 from eftdist.cluster.placement import check_batch_fits
 from eftdist.config.overrides import Overrides
-from eftdist.config.settings import Settings, parse
+from eftdist.config.settings import ROUND_SETTINGS, Settings, parse
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
 from eftdist.exchange.kinds import EXCHANGES
+from eftdist.exchange.rounds.kind import TCP_PAYLOAD
+from eftdist.exchange.rounds.turns import FRAGMENTS, SYNC_EVERY
 from eftdist.experiments import network, projection
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.experiments.runner import shell_command
@@ -65,7 +67,12 @@ def cases(
 
 def _given(given: dict[str, Any], case: Case) -> dict[str, Any]:
     own = {"exchange": case.exchange, "nproc": case.nproc, "batch_size": case.batch_size}
-    return {name: value for name, value in (DEFAULTS | given | own).items() if name != "tokens"}
+    if EXCHANGES[case.exchange].synchronous:
+        own |= dict.fromkeys(ROUND_SETTINGS)
+    elif "steps" not in given:  # whole rounds, so that each line of metrics has its share of the turns
+        every = parse(given).get("sync_every", SYNC_EVERY)
+        own = {"steps": 2 * every, "log_every": every // FRAGMENTS} | own
+    return {name: x for name, x in (DEFAULTS | given | own).items() if name != "tokens" and x is not None}
 
 
 def _values(given: dict[str, Any], case: Case, out: Path) -> dict[str, Any]:
@@ -97,18 +104,21 @@ def _flops(row: dict[str, Any], model: Any, vocabulary: int) -> float:
 
 
 def _both_ways(row: dict[str, Any]) -> float:
-    return row["wire_bytes"] / row["parameters"] * row["ranks"] / (row["ranks"] - 1)
+    """Bytes a parameter. Between two nodes, each sends half of them."""
+    parts = row["ranks"] if EXCHANGES[row["exchange"]].synchronous else 2
+    return row["wire_bytes"] / row["parameters"] * parts / (row["ranks"] - 1)
 
 
 def _link_rate(rows: list[dict[str, Any]]) -> tuple[float | None, float]:
     """The payload's bits a second between nodes, from the run that waited longest; and its share of the nominal."""
     spread = [row for row in rows if row["nodes"] > 1 and row["nproc"] == 1 and row["wait_seconds"]]
+    spread = [row for row in spread if EXCHANGES[row["exchange"]].synchronous]
     if not spread:
-        return None, projection.TCP_PAYLOAD
+        return None, TCP_PAYLOAD
     row = max(spread, key=lambda row: row["wait_seconds"] / row["step_seconds"])
     rate = 8 * row["wire_bytes"] / projection.transfer_behind(row["wait_seconds"], row["compute_seconds"])
     bound = row["link"] and row["wait_seconds"] > row["compute_seconds"]
-    return rate, min(1.0, rate / row["link"]) if bound else projection.TCP_PAYLOAD
+    return rate, min(1.0, rate / row["link"]) if bound else TCP_PAYLOAD
 
 
 def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: float) -> list[dict[str, Any]]:
@@ -120,7 +130,7 @@ def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: flo
             continue
         row = max(flat, key=lambda row: (row["nodes"], row["ranks"]))
         rate = row["compute_seconds"] / _flops(row, row["model"], row["vocabulary"])
-        known = projection.Calibration(rate, _both_ways(row), efficiency)
+        known = projection.Calibration(rate, _both_ways(row), efficiency, EXCHANGES[exchange].synchronous)
         sizes = [(row["model"], row["ranks"], 1, row["vocabulary"]), *((*size, _T5_VOCABULARY) for size in _PROJECTED)]
         for (model, nodes, nproc, vocabulary), link in product(sizes, links):
             count = model_spec(model, vocabulary, row["seq_len"]).parameters

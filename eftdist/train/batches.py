@@ -1,6 +1,5 @@
 """One rank's share of a global batch, as micro-batches on its device."""
 
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eftdist.data.rows import Rows
+from eftdist.engines.split import Split, row_counts
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.reporter import Reporter
 
@@ -23,13 +23,14 @@ class Batcher:
     pin: bool
     lockstep: bool = False  # every rank makes as many passes, with empty ones if need be, as ZeRO requires
 
-    def batch(self, rows: Rows, indices: np.ndarray) -> Batch:
-        own = indices[self.rank :: self.ranks]
-        count = math.ceil(len(indices) / self.ranks) if self.lockstep else len(own)
-        size = self.micro_batch_size
+    def batch(self, rows: Rows, indices: np.ndarray, split: Split | None = None) -> Batch:
+        """Without a `split`, all ranks take even parts."""
+        split = split or Split.even(self.rank, self.ranks)
+        own, pooled, size = split.own(indices), split.pooled(indices), self.micro_batch_size
+        count = max(row_counts(split.weights, len(indices))) if self.lockstep else len(own)
         micro_batches = [self._micro_batch(rows, own[start : start + size]) for start in range(0, count, size)]
         tokens = int(rows.spans(indices)[1].sum())
-        return Batch(micro_batches, tokens, tokens - len(indices))
+        return Batch(micro_batches, tokens, int(rows.spans(pooled)[1].sum()) - len(pooled))
 
     def _micro_batch(self, rows: Rows, indices: np.ndarray) -> MicroBatch:
         ids, lengths = rows.take(indices) if len(indices) else (np.zeros((1, 2), np.int64), np.zeros(1, np.int64))
@@ -37,19 +38,21 @@ class Batcher:
         tensors = map(torch.from_numpy, (ids, places))
         return MicroBatch(*(tensor.pin_memory() if self.pin else tensor for tensor in tensors))
 
-    def steps(self, rows: Rows, steps: range, batch_size: int, seed: int) -> Iterator[tuple[int, Batch]]:
-        """Each step's batch, read from the disk while the step before it runs."""
+    def steps(
+        self, rows: Rows, steps: range, batch_size: int, seed: int, split: Callable[[], Split | None] = lambda: None
+    ) -> Iterator[tuple[int, Batch]]:
+        """Each step's batch, read from the disk while the step before it runs; and again if that changed the split."""
 
-        def read(step: int) -> Batch:
-            return self.batch(rows, rows.of_step(step, batch_size, seed))
+        def read(step: int, split: Split | None) -> tuple[Batch, Split | None]:
+            return self.batch(rows, rows.of_step(step, batch_size, seed), split), split
 
         # A new thread starts on card 0.
         on_own_card = partial(torch.cuda.set_device, torch.cuda.current_device()) if self.pin else None
         with ThreadPoolExecutor(1, initializer=on_own_card) as reader:
-            coming = reader.submit(read, steps.start)
+            coming = reader.submit(read, steps.start, split())
             for step in steps:
-                batch, coming = coming.result(), reader.submit(read, step + 1)
-                yield step, batch
+                (batch, used), coming = coming.result(), reader.submit(read, step + 1, split())
+                yield step, batch if used == split() else read(step, split())[0]
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import Settings
 from eftdist.data.rows import Rows
 from eftdist.engines.base import Engine, Requests
-from eftdist.errors import Diverged, Exit, Failure, gist
+from eftdist.errors import Diverged, Exit, Failure, Rejoin, gist
 from eftdist.models.batch import Batch
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher, summed_loss
@@ -24,14 +24,14 @@ DIVERGED_AFTER = 20  # skipped steps in a row
 
 def train(trainer: "Trainer", wants_pause: Callable[[], bool]) -> Exit:
     step, granted = trainer.first_step - 1, Requests()
-    trainer.recorder.begin()
+    trainer.begin()
     for step, batch in trainer.batches():
         lr, logs = learning_rate(trainer.settings, step), trainer.logs(step)
         trainer.recorder.before_step(logs)
         loss, granted = trainer.engine.step(batch, lr, Requests(wants_pause(), trainer.save_is_overdue()))
 
         trainer.recorder.count(batch.tokens)
-        if logs:
+        if logs and not trainer.engine.halted:
             trainer.record(trainer.recorder.measure(step, lr, loss))
 
         leaves = granted.pause or step == trainer.last_step
@@ -66,9 +66,15 @@ class Trainer:
     def last_step(self) -> int:
         return min(self.settings.steps, self.settings.stop_at or self.settings.steps)
 
+    def begin(self) -> None:
+        self.recorder.begin()
+        if self.settings.fork_from and self.first_step == 1:  # what the trained weights are worth, to compare with
+            self.recorder.add_validation(0, self.validate())
+
     def batches(self) -> Iterator[tuple[int, Batch]]:
         steps = range(self.first_step, self.last_step + 1)
-        return self.batcher.steps(self.train_rows, steps, self.settings.batch_size, self.settings.seed)
+        s = self.settings
+        return self.batcher.steps(self.train_rows, steps, s.batch_size, s.seed, lambda: self.engine.split)
 
     def validates(self, step: int) -> bool:
         return step in (self.settings.steps, *self.settings.eval_at) or _due(step, self.settings.eval_every)
@@ -95,6 +101,8 @@ class Trainer:
 
     def save_if_due(self, step: int, *, requested: bool, leaves: bool) -> None:
         s = self.settings
+        if leaves:
+            self.engine.leave()  # before the save, which the other nodes need not wait for
         due = leaves or requested or step in s.eval_at or _due(step, s.save_every)
         # Reading the count waits for the device, so not on every step.
         skipping = self.engine.skipped()[1] if due or self.logs(step) or _due(step, DIVERGED_AFTER) else 0
@@ -117,7 +125,8 @@ class Trainer:
             shard, trouble = {}, gist(error)
         with self.engine.result():
             weights = self.engine.weights()
-            snapshot = Snapshot(step, self.recorder.progress(), shard, keep(weights) if self.lock else {}, trouble)
+            weights, notes = keep(weights) if self.lock else {}, self.engine.checkpoint_notes()
+            snapshot = Snapshot(step, self.recorder.progress(), shard, weights, notes, trouble)
             self.saver.start(snapshot, time.perf_counter() - began if training_goes_on else None)
         self._saved_at = time.monotonic()
 
@@ -134,12 +143,18 @@ class Trainer:
     def conclude(self, step: int, paused: bool) -> Exit:
         trouble = self.saver.finish()
         self.recorder.note_saved(self.saver.saved_step)
-        if step < self.settings.steps:
+        if step < self.settings.steps or self.engine.halted:
             if trouble:
                 raise Failure(trouble)
             self.recorder.end("paused", step, self.saver.timing)
+            if self.engine.halted:
+                self.world.gather(None)
+                raise Rejoin(f"{self.engine.halted}, so it saved step {step:,}")
             self.reporter.note(f"Paused after step {step:,}. Add --resume to go on.")
             return Exit.PAUSED if paused else Exit.DONE
+        if self.first_step > step:  # this process took no step: the run was cut short at its very end, or joined there
+            self.engine.leave()
+            self.recorder.add_validation(step, self.validate())
         if trouble:
             self.reporter.warn(trouble)  # the model alone may still fit
         with self.engine.result():

@@ -18,9 +18,11 @@ from eftdist.config.overrides import Overrides
 from eftdist.data.cache import is_prepared
 from eftdist.data.sources import find_source
 from eftdist.engines.plan import Plan
-from eftdist.errors import Exit
+from eftdist.errors import BadInput, Exit
+from eftdist.exchange.kinds import EXCHANGES
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
+from eftdist.train.enrolment import member_placement, run_member
 from eftdist.train.job import Job, configure, make_job, planned_model
 from eftdist.train.loop import train
 from eftdist.train.startup import start
@@ -28,7 +30,9 @@ from eftdist.train.startup import start
 
 def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
     """Until the nodes have met, this takes the others to be like this one."""
-    settings = configure(overrides, machine, placement.ranks, reporter)
+    where = {"nodes": placement.nodes, "node_rank": placement.node}
+    where |= {"master_addr": placement.address, "master_port": placement.port}
+    settings = configure(Overrides(overrides.values | where), machine, placement.ranks, reporter)
     check_batch_fits(settings.batch_size, placement.world or placement.local_ranks + placement.nodes - 1)
     plan = Plan(settings, machine, planned_model(settings), placement.nodes, placement.ranks, placement.local_ranks)
     return estimates.with_micro_batch(replace(plan, compiled=estimates.wants_compiling(plan)))
@@ -59,15 +63,18 @@ def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = Non
     speaker = Reporter() if os.environ.get("LOCAL_RANK", "0") != "0" else reporter  # once a node
     with processes.on_pause_signals(_interrupt):
         machine = hardware.probe()
-        placement = find_placement(overrides.values, machine.gpus)
+        locate = member_placement if overrides.values.get("min_nodes") else find_placement
+        placement = locate(overrides.values, machine.gpus)
         plan = plan_run(overrides, machine, placement, speaker)
         s, folder = plan.settings, RunFolder(Path(plan.settings.out))
+        if s.link and EXCHANGES[s.exchange].synchronous:
+            raise BadInput("--link needs --exchange local, or --dry-run")
         folder.check_usable(s.resume)
-        if placement.ranks == placement.local_ranks and folder.finished():
+        if (placement.ranks == placement.local_ranks or s.min_nodes) and folder.finished():
             speaker.note(folder.finished_note())
             return ExitStatus(Exit.DONE)
         resolve_address(placement.address)
-        if placement.local_rank is None and placement.node == 0:
+        if placement.local_rank is None and placement.node == 0 and not s.min_nodes:
             reserve_port(placement).close()
         estimates.warn_of_limits(plan, speaker)
         job = make_job(s, machine, plan.model, speaker)
@@ -82,4 +89,4 @@ def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = Non
             deadline=began + (s.time_limit or math.inf),
             max_restarts=s.max_restarts,
         )
-        return run_node(launch, reporter)
+        return run_member(launch, s, reporter) if s.min_nodes else run_node(launch, reporter)

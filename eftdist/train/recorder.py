@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 import eftdist
+from eftdist.checkpoint.format import saved_steps
 from eftdist.checkpoint.metrics_log import MetricsLog, Record
-from eftdist.checkpoint.resume import Checkpoint
 from eftdist.cluster.hardware import peak_memory
 from eftdist.config.paper import published
 from eftdist.engines.base import Engine, Sent
@@ -56,15 +56,16 @@ class Recorder:
         accelerator: Any,
         reporter: Reporter,
         writes: bool,
-        resumed: Checkpoint | None,
+        step: int,
+        progress: dict[str, Any],
     ) -> None:
         self._job, self._plan, self._engine, self._accelerator = job, plan, engine, accelerator
         self.folder, self._reporter = job.folder, reporter
-        self._step = self._saved_step = resumed.step if resumed else 0
+        self._step, self._saved_step = step, max(saved_steps(job.folder.checkpoints), default=0)
         self._log = MetricsLog(job.folder.metrics_file, self._step, reporter) if writes else None
         self._records = [record for record in job.folder.metrics() if record["step"] <= self._step] if writes else []
         self._records_before = len(self._records)  # from earlier processes, perhaps on other hardware
-        self._totals = {"tokens": 0, "wire_bytes_total": 0, "seconds": 0.0} | (resumed.progress if resumed else {})
+        self._totals = {"tokens": 0, "wire_bytes_total": 0, "seconds": 0.0} | progress
         self._published = published(job.settings, job.store.source, job.store.tokenizer)
         self._advised = False
         self._failed: set[str] = set()
@@ -128,10 +129,11 @@ class Recorder:
         self._totals = self._running_totals()
         waiting = math.nan if waited is None else waited - self._waited_before
         total_loss, all_waiting = engine.pool_sum(own_loss, waiting)
+        engine.rebalance((seconds - waiting) / self._steps)
         speed, peak = self._tokens / seconds, plan.machine.peak(plan.settings.precision)
         record = {"step": step, "loss": total_loss, "lr": lr, "grad_norm": engine.grad_norm.item(), **self._totals}
         record |= {"tokens_per_s": speed, "step_seconds": seconds / self._steps, "skipped": engine.skipped()[0]}
-        record |= {"wait_seconds": all_waiting / len(engine.pool) / self._steps}
+        record |= {"wait_seconds": all_waiting / len(engine.split.pool) / self._steps}
         record |= {"wire_bytes": sum(sent) // self._steps, "link_bytes": sent.between_nodes // self._steps}
         record |= {"mfu": speed * plan.model.flops_per_token / (peak * plan.ranks)} if peak else {}
         record |= {"layers": layer_diagnostics(engine, self._weights_before)} if self._weights_before else {}
@@ -157,6 +159,17 @@ class Recorder:
         self._waited_before, self._sent_before = self._engine.seconds_waited() or 0.0, self._engine.bytes_sent()
         self._clock = time.perf_counter()
 
+    def add_validation(self, step: int, loss: float) -> None:
+        """A line of its own, for weights that no step of this process led to; unless that step has been validated."""
+        if not any(record["step"] == step and "val_loss" in record for record in self._records):
+            record = _finite({"step": step, "loss": None, "lr": 0.0, "skipped": 0, **self._totals, "val_loss": loss})
+            self._records.insert(self._records_before, record)
+            self._records_before += 1
+            if self._log:
+                self._log.append(record)
+            self._reporter.note(f"The validation loss at step {step:,} is {loss:.4f}.")
+        self._clock = time.perf_counter()
+
     def _marks(self) -> list[Record]:
         steps = (*self._job.settings.eval_at, self._job.settings.steps)
         return [record for record in self._records if record["step"] in steps and "val_loss" in record]
@@ -170,11 +183,11 @@ class Recorder:
             rows.append([f"{record['step']:,}", *map(_show, losses)][: len(header)])
         self._reporter.table("Loss", header, rows)
 
-    def _typical(self, name: str, average: Any = statistics.median) -> float | None:
-        """Over this process's lines, less the first, which pays for compiling."""
+    def _typical(self, name: str) -> float | None:
+        """The median over this process's lines, less the first, which pays for compiling."""
         records = self._records[self._records_before :] or self._records
         values = [record[name] for record in records[1:] or records if record.get(name) is not None]
-        return average(values) if values else None
+        return statistics.median(values) if values else None
 
     def _advise(self) -> None:
         first, *recent = self._records[self._records_before :]
@@ -192,7 +205,7 @@ class Recorder:
         summary = {"status": status, "step": step, "val_loss": last.get("val_loss"), "losses": losses}
         summary |= {"published": self._published, "parameters": plan.model.parameters, **self._totals}
         summary |= {name: self._typical(name) for name in ("tokens_per_s", "step_seconds", "wait_seconds", "mfu")}
-        summary |= {name: self._typical(name, statistics.mean) for name in ("wire_bytes", "link_bytes")}
+        summary |= {name: self._typical(name) for name in ("wire_bytes", "link_bytes")}
         summary |= {"skipped": last.get("skipped", 0), "saved_step": self._saved_step}
         summary |= {"peak_memory_bytes": peak_memory(self._engine.device), "save_seconds": save_timing}
         summary |= {"micro_batch_size": plan.micro_batch, "compiled": plan.compiled}

@@ -12,13 +12,15 @@ import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
 import eftdist
-from eftdist.checkpoint.resume import Checkpoint, Wanted, find_checkpoint
+from eftdist.checkpoint.resume import Checkpoint, Wanted, find_checkpoint, tidy
 from eftdist.checkpoint.saver import Saver
 from eftdist.cluster.placement import check_batch_fits
 from eftdist.cluster.rank import Rank
 from eftdist.cluster.world import World
 from eftdist.config.identity import differences
+from eftdist.config.settings import AUTO
 from eftdist.engines.base import Engine
+from eftdist.engines.elastic import Admission, ElasticEngine
 from eftdist.engines.kinds import engine_class
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
@@ -27,6 +29,7 @@ from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
 from eftdist.train.batches import Batcher
+from eftdist.train.enrolment import enrol
 from eftdist.train.job import Job
 from eftdist.train.loop import Trainer
 from eftdist.train.recorder import Recorder
@@ -38,6 +41,10 @@ _CADENCE = ("eval_at", "eval_every", "log_every", "save_every", "stop_at", "diag
 
 def _compare_nodes(job: Job, world: World) -> None:
     own = {"version": eftdist.__version__, "device": "GPU" if job.machine.gpus else "CPU", **job.identity}
+    own |= {
+        "use of --share auto": job.settings.share == AUTO,
+    }
+    own |= {} if job.settings.sync_every else {"link": job.settings.link}
     first, *others = world.gather(own | {name: getattr(job.settings, name) for name in _CADENCE})
     for rank, other in enumerate(others, 1):
         if found := differences(first, other):
@@ -45,32 +52,37 @@ def _compare_nodes(job: Job, world: World) -> None:
             raise BadInput(f"{world.name(rank)} disagrees: {details}")
 
 
-def _claim_folder(job: Job, world: World, resume: bool) -> IO[str] | None:
-    """Nodes may or may not share a disk. Of those that see each other's marks in the folder, the first keeps it."""
+def _claim_folder(job: Job, world: World, resume: bool) -> tuple[int, IO[str] | None]:
+    """Nodes may or may not share a disk. Of those that see each other's marks in the folder, the first rank keeps it.
+    Gives that rank and, on it, the lock."""
     folder, token = job.folder, world.gather(secrets.token_hex(8))[0]
     mark = folder.path / f".node-{token}-{world.rank:05}"
     if world.local_rank == 0:
         folder.path.mkdir(parents=True, exist_ok=True)
         mark.touch()
     world.gather(None)
-    first = world.local_rank == 0 and min(folder.path.glob(f".node-{token}-*")) == mark
+    keeper = int(min(folder.path.glob(f".node-{token}-*")).name.rpartition("-")[2])
     world.gather(None)
     mark.unlink(missing_ok=True)
     lock, refusal = None, None
     try:
-        if first:
+        if keeper == world.rank:
             lock = folder.lock()
             folder.check_usable(resume)  # again: another run may have come and gone meanwhile
     except BadInput as error:
         refusal = str(error)
     for refusal_of_any in filter(None, world.gather(refusal)):
         raise BadInput(refusal_of_any)
-    return lock
+    return keeper, lock
 
 
 def _plan(job: Job, world: World) -> Plan:
-    """Nodes that differ must still agree on whether to compile, and on the micro-batch."""
-    plan = Plan(job.settings, job.machine, job.model, world.nodes, world.size, world.local_ranks)
+    """Nodes that differ must still agree on their shares, on whether to compile, and on the micro-batch."""
+    share = job.settings.share
+    shares = tuple(world.gather(share / world.local_ranks if share and share != AUTO else 1.0))
+    plan = Plan(job.settings, job.machine, job.model, world.nodes, world.size, world.local_ranks, shares=shares)
+    if job.settings.min_nodes:  # this node is a world of its own, and takes those that are expected to be like it
+        plan = replace(plan, nodes=job.settings.nodes or 1, ranks=(job.settings.nodes or 1) * world.size, shares=None)
     compiled = all(world.gather(estimates.wants_compiling(plan) and can_compile(torch.device(plan.device_type))))
     plan = estimates.with_micro_batch(replace(plan, compiled=compiled))
     return replace(plan, micro_batch=min(world.gather(plan.micro_batch)))
@@ -86,19 +98,28 @@ def _accelerator(plan: Plan, separate_disks: bool) -> Any:
     return engine_class(s).make_accelerator(plan, separate_disks, log_with=s.tracker, project_dir=s.out)
 
 
-def _engine(plan: Plan, world: World, accelerator: Any, saved: Checkpoint | None) -> Engine:
+def _engine(plan: Plan, rank: Rank, accelerator: Any, saved: Checkpoint | None, admission: Admission | None) -> Engine:
     s = plan.settings
     source = saved.folder if saved else Path(s.fork_from) if s.fork_from else None
-    model = plan.model.build(
-        torch.float32 if s.precision == "fp32" else torch.bfloat16, accelerator.device, s.seed, source
-    )
-    engine = engine_class(s)(model, plan, world, accelerator)
+    dtype = torch.float32 if s.precision == "fp32" else torch.bfloat16
+    model = plan.model.build(dtype, accelerator.device, s.seed, source)
+    engine = engine_class(s)(model, plan, rank.world, accelerator, rank.reporter)
+    if admission and isinstance(engine, ElasticEngine):
+        engine.attach(admission, saved.progress["tokens"] if saved else 0)
     try:
         if saved:
-            engine.load(saved.folder, saved.shards)
+            engine.load(saved.folder, saved.shards, saved.has_gaps)
     except ValueError as error:
         raise BadInput(f"cannot resume from {source}: {error}") from error
     return engine
+
+
+def _find_start(job: Job, rank: Rank, keeper: int) -> tuple[Admission | None, Checkpoint | None]:
+    s, kind = job.settings, engine_class(job.settings)
+    if s.min_nodes:
+        return enrol(job, rank)
+    wanted = Wanted(job.folder, job.identity, keeper, kind.bound_to_ranks(s), kind.node_suffices, s.reset_lost_shards)
+    return None, find_checkpoint(wanted, rank.world, rank.reporter)
 
 
 def _describe(job: Job, plan: Plan, rows: int, reporter: Reporter) -> None:
@@ -138,35 +159,42 @@ def start(job: Job, rank: Rank) -> Trainer | None:
     train_rows, validation_rows = job.rows("train"), job.rows("validation")  # mapped now, in case their folder goes
     _compare_nodes(job, world)
     check_batch_fits(s.batch_size, world.size)
-    lock = _claim_folder(job, world, s.resume or rank.restarted)
+    keeper, lock = _claim_folder(job, world, s.resume or rank.restarted)
     writes = lock is not None
     if all(world.gather(job.folder.finished())):
         reporter.note(job.folder.finished_note())
         return None
-    saved = find_checkpoint(
-        Wanted(job.folder, job.identity, engine_class(s).bound_to_ranks(s), writes), world, reporter
-    )
+    world.connect(job.machine.gpus)
+    admission, saved = _find_start(job, rank, keeper)
     plan = _plan(job, world)
     _describe(job, plan, train_rows.count, reporter)
     if writes:
         _warn_of_disk(job, plan, reporter)
     if saved:
         reporter.note(f"Resuming after step {saved.step:,}.")
-    world.connect(job.machine.gpus)
     accelerator = _accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
-    engine = _engine(plan, world, accelerator, saved)
+    engine = _engine(plan, rank, accelerator, saved, admission)
+    batcher = Batcher(world.rank, world.size, plan.micro_batch, pin=job.machine.gpus > 0, lockstep=engine.lockstep)
+    measured = engine.fit(batcher.batch(train_rows, train_rows.of_step(1, s.batch_size, s.seed), engine.split))
+    step, progress = (saved.step, saved.progress) if saved else (0, {})
+    if isinstance(engine, ElasticEngine) and not saved and engine.steps:  # it has joined
+        step, progress = engine.steps, {"tokens": engine.tokens}
+        if writes:
+            tidy(job.folder.checkpoints, step)
+    s = replace(s, **measured)
+    job, plan = replace(job, settings=s, identity=job.identity | measured), replace(plan, settings=s)
     if writes:
         job.folder.write_settings(s)
     return Trainer(
         s,
         world,
         engine,
-        Batcher(world.rank, world.size, plan.micro_batch, pin=job.machine.gpus > 0, lockstep=engine.lockstep),
+        batcher,
         train_rows,
         validation_rows,
-        Recorder(job, plan, engine, accelerator, reporter, writes, saved),
+        Recorder(job, plan, engine, accelerator, reporter, writes, step, progress),
         Saver(s, job.identity, world, partial(job.model.write, side_files=job.side_files) if writes else None),
         reporter,
-        first_step=saved.step + 1 if saved else 1,
+        first_step=step + 1,
         lock=lock,
     )

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.errors import BadInput
+from eftdist.exchange.rounds.turns import SYNC_EVERY
 from eftdist.experiments import network, projection
 from eftdist.experiments.grid import Point, edges, flag_axes, points
 from tests.harness import REPOSITORY
@@ -114,11 +115,24 @@ def test_the_link_is_inferred_by_inverting_the_model_of_waiting(transfer, comput
     assert projection.transfer_behind(projection.waiting(transfer, compute), compute) == pytest.approx(transfer)
 
 
-@pytest.mark.parametrize("spread", ["--nproc 1,2", "--link 20mbit"])
+needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
+
+
+def test_a_shaped_link_that_cannot_be_made_says_what_it_needs(cli):
+    assert "needs Linux network namespaces" in cli("scale --config tiny.yaml --out s --link 20mbit", expect=2, PATH="")
+
+
+def test_scale_measures_and_projects_local_steps(cli):
+    cli("scale --config tiny.yaml --out scale --nproc 2 --exchange onebit,local --scaling strong --project 1mbit")
+    results = json.loads((cli.folder / "scale/scale.json").read_text())
+    onebit, local = results["measured"]
+    assert onebit["wire_bytes"] / local["wire_bytes"] == pytest.approx(SYNC_EVERY, rel=0.1)
+    waits = {row["exchange"]: row["wait_seconds"] for row in results["projected"] if row["ranks"] == 2}
+    assert waits["local"] < waits["onebit"] / 10
+
+
+@pytest.mark.parametrize("spread", ["--nproc 1,2", pytest.param("--link 20mbit", marks=needs_namespaces)])
 def test_scale(cli, spread):
-    if "link" in spread and not network.allowed():
-        assert "needs Linux network namespaces" in cli(f"scale --config tiny.yaml --out scale {spread}", expect=2)
-        return
     assert "Projections, not measurements" in cli(f"scale --config tiny.yaml --steps 4 --out scale {spread}")
     results = json.loads((cli.folder / "scale/scale.json").read_text())
     rows = {(row["scaling"], row["exchange"], row["ranks"]): row for row in results["measured"]}

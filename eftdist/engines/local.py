@@ -1,0 +1,201 @@
+"""The engine of `--exchange local`: each node is a dense run of its own, and turns join them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import Tensor
+
+from eftdist.checkpoint.format import shard_file
+from eftdist.cluster.world import STUCK_AFTER, World
+from eftdist.comm.measure import LinkSpeed, measure_link
+from eftdist.config.settings import AUTO, Settings
+from eftdist.engines.base import Requests
+from eftdist.engines.plan import Plan
+from eftdist.engines.sharded import ShardedEngine
+from eftdist.engines.split import rebalanced
+from eftdist.errors import Failure
+from eftdist.exchange import LocalSteps
+from eftdist.exchange.dense import Dense
+from eftdist.exchange.rounds.kind import TCP_PAYLOAD, sync_every_for
+from eftdist.exchange.rounds.messages import Delivery, Status
+from eftdist.exchange.rounds.turns import Arrival, SharedWeightsDiffer
+from eftdist.models.batch import Batch
+from eftdist.reporter import Reporter
+from eftdist.units import show_bit_rate
+
+_PREFIX = "rounds."  # of the turns' tensors in a rank's file
+_SMOOTHING = 0.5  # of a node's measured speed, from turn to turn
+
+
+class LocalEngine(ShardedEngine):
+    node_suffices = True
+
+    @classmethod
+    def describe(cls, settings: Settings) -> str:
+        return f"local steps (outer lr {settings.outer_lr:g}, β {settings.outer_beta:g})"
+
+    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
+        self._nodes = self._ranks_by_node(world)
+        own = next(ranks for ranks in self._nodes if world.rank in ranks)
+        # All ranks must make every group.
+        groups = [dist.new_group(ranks, timeout=STUCK_AFTER) for ranks in self._nodes]
+        self._node_group = groups[self._nodes.index(own)]
+        super().__init__(model, plan, world, accelerator, reporter)
+        s = plan.settings
+        self.split = replace(self.split, pool=tuple(own))
+        self._turns = LocalSteps(self.optimizer, s.sync_every, s.outer_lr, s.outer_beta)._turns
+        self._statuses: dict[int, Status] = {}  # of the last turn, by node
+        self._requests, self._speed, self._parameters = Requests(), 0.0, plan.model.parameters
+        self._start_period()
+
+    @staticmethod
+    def _ranks_by_node(world: World) -> list[list[int]]:
+        if world.nodes == 1:  # each rank stands for a node
+            return [[rank] for rank in range(world.size)]
+        return [[rank for rank in range(world.size) if world.node_of(rank) == node] for node in range(world.nodes)]
+
+    def _exchange_options(self) -> dict[str, Any]:
+        return {"exchange": Dense.name, "process_group": self._node_group}
+
+    def fit(self, batch: Batch) -> dict[str, Any]:
+        """Chooses --sync-every for --link."""
+        s = self._settings
+        if not s.sync_every:
+            seconds = min(self._world.gather(self.time_passes(batch)))
+            if s.link != AUTO:
+                link = LinkSpeed(float(s.link or 0) * TCP_PAYLOAD, 0.0)
+            else:
+                link = measure_link(self._turns.node.hosts, [ranks[0] for ranks in self._nodes])
+            every = sync_every_for(link, self._parameters, self._expected_nodes(), seconds)
+            self._turns.settings = self._turns.settings._replace(sync_every=every)
+            self._reporter.note(
+                f"--link chose --sync-every {every}: the link carries {show_bit_rate(link.rate)}, and a step computes "
+                f"for {seconds * 1e3:,.0f} ms."
+            )
+        self._start_period()
+        return {"sync_every": self._turns.settings.sync_every}
+
+    def _expected_nodes(self) -> int:
+        return len(self._nodes)
+
+    def _start_period(self) -> None:
+        self._losses: list[Tensor] = []
+        self._idle_from = time.perf_counter() - self.seconds_waited()
+
+    def _status(self) -> Status:
+        """Of the whole node, on its leader. Reading the losses waits for the device, once a turn."""
+        steps, own = len(self._losses), torch.stack(self._losses).sum().item() if self._losses else 0.0
+        loss, pause, save = self._turns.node.sum_to_leader(torch.tensor([own, *self._requests])).tolist()
+        if steps:
+            seconds = time.perf_counter() - self.seconds_waited() - self._idle_from
+            speed = steps * self.split.rows(self._settings.batch_size) / seconds
+            self._speed = speed + _SMOOTHING * (self._speed - speed) * bool(self._speed)
+        mean_loss = loss / steps if steps else float("nan")
+        return Status(mean_loss, self._speed, *super().skipped(), pause=bool(pause), save=bool(save))
+
+    def step(self, batch: Batch, lr: float, requests: Requests) -> tuple[Tensor, Requests]:
+        """Requests ride with the next turn's message, and are granted when that arrives."""
+        loss, turns, granted = self._train(batch, lr), self._turns, Requests()
+        self._losses.append(loss)
+        self._requests = Requests(self._requests.pause or requests.pause, self._requests.save or requests.save)
+        turns.count(batch.targets)
+        if turns.steps == self._settings.steps:
+            granted = self._finish()
+        elif turns.is_due():
+            granted = self._next_turn()
+        return loss, granted
+
+    def _next_turn(self) -> Requests:
+        granted = self._end_turn()
+        if self.halted:
+            return granted
+        self._requests = self._requests._replace(save=self._requests.save and not granted.save)
+        self._turns.send(self._status())
+        self._start_period()
+        return granted
+
+    def _finish(self) -> Requests:
+        self._end_turn()
+        status = self._status()
+        while not self.halted and self._turns.last_round(status):
+            self._end_turn()
+        return Requests()
+
+    def _receive(self) -> Delivery:
+        return self._turns.receive()
+
+    def _end_turn(self) -> Requests:
+        delivery = self._receive() if self._turns.under_way else None
+        if not delivery or self.halted:
+            return Requests()
+        try:
+            return self._note(self._turns.apply(delivery))
+        except SharedWeightsDiffer as error:
+            raise Failure(f"{error}. A node's memory or card may be faulty; --resume goes on.") from error
+
+    def _note(self, arrival: Arrival) -> Requests:
+        for node, why in arrival.dropped.items():
+            self._reporter.warn(f"all nodes dropped node {node}'s message at step {self._turns.steps:,}: {why}")
+        self._statuses = arrival.statuses
+        self._follow_speeds()
+        statuses = arrival.statuses.values()
+        return Requests(any(status.pause for status in statuses), any(status.save for status in statuses))
+
+    def _follow_speeds(self) -> None:
+        if self._follows_speed and len(self._statuses) == len(self._nodes):
+            by_node = zip(self._statuses.values(), self._nodes, strict=True)
+            speeds = [status.rows_per_second / len(ranks) for status, ranks in by_node for _ in ranks]
+            self.split = replace(self.split, weights=rebalanced(self.split.weights, speeds, self._settings.batch_size))
+
+    def rebalance(self, seconds: float) -> None:
+        """Speeds ride with the turns."""
+
+    def pool_sum(self, *values: float) -> list[float]:
+        node = self._turns.node
+        return node.broadcast(node.sum_to_leader(torch.tensor(values, dtype=torch.float64))).tolist()
+
+    def skipped(self) -> tuple[int, int]:
+        """As of the last turn: each node skips a step by itself."""
+        statuses = self._statuses.values()
+        return sum(each.skipped for each in statuses), max((each.skipped_in_a_row for each in statuses), default=0)
+
+    def metrics(self) -> dict[str, Any]:
+        members = [
+            {"node": node, "state": "training", "loss": status.loss, "rows_per_s": status.rows_per_second}
+            for node, status in self._statuses.items()
+        ]
+        return {"nodes": len(self._nodes), "members": members}
+
+    @contextmanager
+    def result(self) -> Iterator[None]:
+        began = time.perf_counter() - self.seconds_waited()
+        with self._turns.state.showing_shared():
+            yield
+        self._idle_from += time.perf_counter() - self.seconds_waited() - began
+
+    def save(self, folder: Path) -> dict[str, Tensor]:
+        return super().save(folder) | {_PREFIX + name: tensor for name, tensor in self._turns.export().items()}
+
+    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
+        """From this node's own ranks or, where it is new, from another node's."""
+        by_node: dict[int, list[dict[str, Tensor]]] = {}
+        for shard in (load_file(folder / shard_file(rank)) for rank in saved_ranks):
+            by_node.setdefault(int(shard[f"{_PREFIX}position"][3]), []).append(shard)
+        whole = {node: shards for node, shards in by_node.items() if len(shards) == shards[0]["layout"][1]}
+        if not whole:
+            raise ValueError("it lacks some rank's file of every node")
+        shards = whole.get(self._turns.index) or next(iter(whole.values()))
+        self._load_shards(
+            [{name: x for name, x in shard.items() if not name.startswith(_PREFIX)} for shard in shards], False
+        )
+        own = [
+            {name.removeprefix(_PREFIX): x for name, x in each.items() if name.startswith(_PREFIX)} for each in shards
+        ]
+        self._turns.load(own)

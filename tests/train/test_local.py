@@ -1,0 +1,53 @@
+"""`--exchange local` through the command line."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.harness import nodes
+
+LOCAL = "pretrain --config tiny.yaml --exchange local --sync-every 8 --steps 30"
+
+
+@pytest.mark.parametrize("more", ["--opt muon", "--opt adamw --precision bf16"])
+def test_it_learns_resumes_exactly_and_exports_the_shared_weights(cli, more):
+    line = f"{LOCAL} --nproc 2 --eval-at 13 --resume {more}"
+    cli(f"{line} --out calm")
+    cli(f"{line} --out run --stop-at 13")
+    scores = json.loads(cli("eval run --json"))
+    assert scores["loss"] == pytest.approx(cli.metrics("run")[-1]["val_loss"], abs=5e-3)
+    cli(f"{line} --out run")
+    assert cli.losses("run") == cli.losses("calm") and cli.weights("run") == cli.weights("calm")
+    last = cli.metrics("run")[-1]
+    assert last["val_loss"] < 3.6 and last["nodes"] == 2 and [each["node"] for each in last["members"]] == [0, 1]
+
+
+def test_a_nodes_ranks_shard_its_state_and_any_folder_goes_on_alone(cli):
+    cli(f"{LOCAL} --out whole --nproc 2")
+    for node in nodes(cli, f"{LOCAL} --stop-at 21 --share 1", "--out a", "--out b --nproc 2"):
+        node.wait()
+    assert [r["loss"] for r in cli.metrics("a")] == pytest.approx(
+        [r["loss"] for r in cli.metrics("whole")][:21], abs=0.02
+    )
+    sent = [sum(record["link_bytes"] for record in cli.metrics(run)) for run in "ab"]
+    assert sent[0] == sent[1] == pytest.approx(cli.summary("a")["parameters"] * 18 / 128 * 10 / 4, rel=0.05)
+    assert "Resuming after step 21" in cli("pretrain --out b --resume")
+    assert cli.summary("b")["val_loss"] == pytest.approx(cli.summary("whole")["val_loss"], abs=0.15)
+
+
+def test_a_signal_to_one_node_pauses_both_at_one_step_and_the_link_is_fitted_once(cli):
+    line = "pretrain --config tiny.yaml --exchange local --steps 100k --link 200kbit --resume"
+    first, second = nodes(cli, line, "--out a", "--out b")
+    first.until(lambda: len(cli.metrics("a")) > 2)
+    second.process.terminate()
+    outputs = [first.wait(75), second.wait(75)]
+    assert outputs[0].splitlines()[-1] == outputs[1].splitlines()[-1]
+    [every] = {yaml.safe_load((cli.folder / run / "config.yaml").read_text())["sync_every"] for run in "ab"}
+    assert f"--link chose --sync-every {every}" in outputs[0]
+    for node in nodes(cli, f"{line} --stop-at {cli.summary('a')['step'] + 2}", "--out a", "--out b"):
+        assert "--link chose" not in node.wait()
+
+
+def test_a_run_that_diverges_ends_on_all_nodes(cli):
+    assert "Try a lower --lr" in cli(f"{LOCAL} --out run --nproc 2 --opt sgd --lr 1e12 --steps 80", expect=3)
