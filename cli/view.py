@@ -11,7 +11,7 @@ from rich.text import Text
 
 from eftdist.cli import terminal
 from eftdist.reporter import Reporter
-from eftdist.units import show_bytes, show_count, show_duration
+from eftdist.units import counted, show_bytes, show_count, show_duration
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 32
@@ -82,7 +82,9 @@ class View(Reporter):
         self._validation = f"{validation} at step {record['step']:,}" if validation else self._validation
         if not terminal.out.is_terminal:
             step = f"step {record['step']}/{self._steps}  loss {_loss(record['loss'])}{validation}"
-            terminal.say(f"{step}  lr {record['lr']:.2e}  {self._speed()}  wire {self._wire()}  {self._left()}")
+            terminal.say(
+                f"{step}  lr {record['lr']:.2e}  {self._speed()}  wire {self._wire()}  {self._left()}" + self._nodes()
+            )
 
     def close(self) -> None:
         if self._live:
@@ -103,11 +105,17 @@ class View(Reporter):
         mfu = f", {self._last['mfu']:.0%} MFU" if "mfu" in self._last else ""
         return f"{show_count(self._last['tokens_per_s'])} tokens/s{mfu}"
 
+    def _nodes(self) -> str:
+        """For a log, where only a change matters."""
+        return f"  {counted(self._last['nodes'], 'node')}" if "members" in self._last else ""
+
     def _wire(self) -> str:
         sent = self._last["wire_bytes"]
         saving = self._dense_bytes / sent if sent else 1
         against = f" (dense: {show_bytes(self._dense_bytes)}, {saving:.0f}× more)" if saving >= 2 else ""
-        return f"{show_bytes(sent)} a step{against}"
+        crossing = self._last.get("link_bytes", 0)
+        apart = f", of which {show_bytes(crossing)} between nodes" if 0 < crossing < sent else ""
+        return f"{show_bytes(sent)} a step{against}{apart}"
 
     def _draw(self) -> RenderableType:
         lines: list[RenderableType] = []
@@ -120,6 +128,11 @@ class View(Reporter):
             facts.add_row("speed", f"{self._speed()}, lr {last['lr']:.2e}")
             facts.add_row("memory", f"{show_bytes(last['memory_bytes'])} a rank")
             facts.add_row("wire", self._wire())
+            for member in last.get("members", ()):
+                speed = f", {show_count(member['rows_per_s'])} rows/s" if member.get("rows_per_s") else ""
+                loss = f", loss {_loss(member['loss'])}" if member.get("loss") else ""
+                style = "" if member["state"] == "training" else "yellow"
+                facts.add_row(f"node {member['node']}", Text(member["state"] + speed + loss, style))
             lines.append(facts)
         elif self._steps:
             lines.append(Text("Taking the first step…"))
