@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from tests.harness import C4, assert_same_curve, free_port, needs_c4
+from tests.harness import C4, assert_same_curve, free_port, needs_c4, needs_compiler
 
 TINY = "pretrain --config tiny.yaml"
 UNEVEN = f"{TINY} --data short.txt --clip 1 --batch-size 7"
@@ -86,6 +86,12 @@ def test_the_run_folder(cli):
         ("--exchange vote", "vote needs a sign rule"),
         ("--engine deepspeed --exchange onebit", "--engine accelerate can"),
         ("--engine deepspeed --opt fxts", "--engine accelerate can"),
+        ("--engine deepspeed --opt muon", "cannot run --opt muon; --engine accelerate can"),
+        ("--opt muon --exchange vote", "dense and onebit take any rule"),
+        ("--rest-opt muon", "must work element by element"),
+        ("--sync-every 8", "--sync-every needs --exchange local"),
+        ("--exchange local --min-nodes 1", "--min-nodes needs --nodes"),
+        ("--exchange local --secret-file tiny.yaml", "--secret-file needs --min-nodes"),
         ("--nodes 2", "needs --node-rank"),
         ("--data missing/corpus.txt", "does not exist"),
         ("--out tiny.yaml", "is not a folder"),
@@ -123,6 +129,7 @@ def test_under_torchrun(cli):
     assert cli.weights("theirs") == cli.weights("ours")
 
 
+@needs_compiler
 def test_compiled_run_gives_the_eager_curve(cli):
     cli(f"{UNEVEN} --batch-size 8 --out eager")
     assert ", compiled." in cli(f"{UNEVEN} --batch-size 8 --out compiled --compile")
@@ -141,9 +148,19 @@ def test_diagnostics_and_tensorboard(cli):
     head = record["layers"]["lm_head"]
     assert list(record["layers"]) == ["embed_tokens", "layers.0", "layers.1", "norm", "lm_head"]
     assert head["update_norm"] == pytest.approx(record["lr"] * math.sqrt(384 * 32), rel=1e-3)
-    assert 0 < head["angular_update"] <= head["update_norm"] / head["weight_norm"] * 1.001 and head["residual"] == 0
+    assert 0 < head["angular_update"] <= head["update_norm"] / head["weight_norm"] * 1.001
     events = EventAccumulator(str(cli.folder / "run/tensorboard")).Reload()
     assert [e.value for e in events.Scalars("loss")] == pytest.approx([r["loss"] for r in cli.metrics("run")])
+
+
+def test_the_residual_is_what_onebit_has_yet_to_send(cli):
+    cli(f"{TINY} --out run --diagnostics --exchange onebit --steps 1")
+    [record] = cli.metrics("run")
+    residual = math.hypot(*(layer["residual"] for layer in record["layers"].values()))
+    cli(f"{TINY} --out dense --steps 1")
+    # A block's signs and its error are at right angles, and add up to the gradient.
+    assert residual > 0.3 * record["grad_norm"]
+    assert math.hypot(residual, record["grad_norm"]) == pytest.approx(cli.metrics("dense")[0]["grad_norm"], rel=2e-3)
 
 
 def test_wandb_offline(cli):
