@@ -79,26 +79,3 @@ def points(config: str | None, flags: dict[str, Any], axes: Axes) -> list[Point]
             point = Point({name: parsed[name] for name in (*grid, "seed")}, given)
             found[point.name] = point
     return list(found.values())
-
-
-def edges(losses: list[tuple[Point, float]]) -> list[str]:
-    """Where the best value of a swept number is its lowest or highest, within each choice of the other settings."""
-    families: dict[str, dict[tuple[tuple[str, float], ...], list[float]]] = {}
-    for point, loss in losses:
-        values = {name: value for name, value in point.coordinates.items() if name != "seed"}
-        numbers = {name: value for name, value in values.items() if type(value) in (int, float)}
-        family = " ".join(f"{name}={value}" for name, value in sorted(values.items()) if name not in numbers)
-        family += "\n" + " ".join(sorted(numbers))
-        families.setdefault(family, {}).setdefault(tuple(sorted(numbers.items())), []).append(loss)
-    warnings = []
-    for family, results in families.items():
-        means = {numbers: sum(seeds) / len(seeds) for numbers, seeds in results.items()}
-        best = min(means, key=means.__getitem__)
-        for index, (name, value) in enumerate(best if math.isfinite(means[best]) else ()):
-            tried = sorted({numbers[index][1] for numbers in means})
-            if len(tried) > 1 and value in (tried[0], tried[-1]) and value != 0:
-                whose, side = family.partition("\n")[0], "lower" if value == tried[0] else "higher"
-                warnings.append(
-                    f"the best {name}{whose and ' for '}{whose} is {value:g}, at the grid's edge; try {side}"
-                )
-    return warnings

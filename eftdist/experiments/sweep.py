@@ -12,7 +12,7 @@ from eftdist.cluster import hardware
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.errors import BadInput, Exit
-from eftdist.experiments.grid import Point, edges
+from eftdist.experiments.grid import Point
 from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
 from eftdist.report.report import report
 from eftdist.reporter import Reporter
@@ -95,9 +95,6 @@ def sweep(points: list[Point], out: Path, jobs: int | None, reporter: Reporter) 
 
     if started := [folder.path for folder in folders.values() if folder.summary()]:
         report(started, out, reporter)
-    results = [(point, folders[point.name]) for point in points if _settled(folders[point.name])]
-    for warning in edges([(p, f.summary()["val_loss"] if f.finished() else float("inf")) for p, f in results]):
-        reporter.warn(warning)
     # A diverged run is a result, not a failure of the sweep.
     codes -= {Exit.DONE, Exit.DIVERGED}
     if codes:

@@ -1,33 +1,23 @@
-"""Run folders side by side: grouped over seeds, and as the paper's table."""
+"""Runs side by side: grouped over seeds, labelled by how they differ, and as the paper's table."""
 
+import json
+import math
+import re
 import statistics
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.errors import BadInput
 from eftdist.models.shapes import model_label
+from eftdist.report.runs import Run
 
-_BY_CONTENT = ("rule", "tokenizer", "train_rows", "validation_rows")
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    summary: dict[str, Any]
-    metrics: list[dict[str, Any]]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """All that decides the result, bar the seed. Ranks do too, unless the exchange is dense."""
-        identity = self.summary["identity"]
-        values = {name: x["content"] if name in _BY_CONTENT else x for name, x in identity.items() if name != "seed"}
-        ranks = None if identity["exchange"] == "dense" else self.summary["hardware"]["ranks"]
-        return values | {"ranks": ranks}
-
-    def at(self, step: int, name: str) -> float | None:
-        return next((record.get(name) for record in self.metrics if record["step"] == step), None)
+TABLES = {"val_loss": "Validation loss", "loss": "Training loss, of that step's batch"}
+# These tell a run apart only from runs of the same rule, or of the same exchange.
+_RULES_OWN = ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
+_OWNERS = dict.fromkeys((*_RULES_OWN, "rest_opt", "rest_lr"), "opt")
+_OWNERS |= dict.fromkeys(("sync_every", "outer_lr", "outer_beta"), "exchange")
+_UNLABELLED = ("opt", "rule", "rest_rule", "validation_rows")
+_LABEL_NAMES = {"start": "from", "train_rows": "data"}
 
 
 @dataclass(frozen=True)
@@ -38,15 +28,22 @@ class Group:
     runs: list[Run]
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
     def rule(self) -> str:
-        return self.runs[0].settings["opt"]
+        return self.settings["opt"]
+
+    @property
+    def finals(self) -> list[float]:
+        """The last validation loss of each seed that has ended; infinite if it diverged."""
+        ended = [run.summary for run in self.runs if run.summary["status"] in ("done", "diverged")]
+        return [s["val_loss"] if s["status"] == "done" and s["val_loss"] is not None else math.inf for s in ended]
 
     @property
     def final(self) -> float:
-        """The mean of the last validation losses. A diverged seed counts as infinite, and so does having none."""
-        losses = [run.summary["val_loss"] for run in self.runs if run.summary["status"] == "done"]
-        diverged = any(run.summary["status"] == "diverged" for run in self.runs)
-        return statistics.mean(losses) if losses and not diverged else float("inf")
+        return statistics.fmean(self.finals or [math.inf])
 
     def cell(self, step: int, name: str) -> str:
         values = [value for run in self.runs if (value := run.at(step, name)) is not None]
@@ -58,44 +55,55 @@ class Group:
         return text + (f" (paper {paper:.3f})" if paper else "")
 
 
-def find_runs(paths: list[Path]) -> list[Run]:
-    """Each path is a run, or a folder of runs."""
-    runs = {}
-    for path in paths:
-        found = (
-            [path] if (path / "summary.json").exists() else sorted(each.parent for each in path.glob("*/summary.json"))
-        )
-        if not found:
-            raise BadInput(f"{path} is not a run that has started, nor a folder of runs")
-        for folder in map(RunFolder, found):
-            runs[folder.path.resolve()] = Run(folder.path.resolve().name, folder.summary(), folder.metrics())
-    return list(runs.values())
+def key(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
 
 
-def _label(settings: dict[str, Any], everyone: list[dict[str, Any]]) -> str:
-    """The rule, and the settings that tell this group from the others. A rule's own settings count only against
-    runs of the same rule."""
-    words = [settings["opt"]]
-    for name, value in settings.items():
-        own = name in ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
-        others = [other.get(name) for other in everyone if not own or other["opt"] == settings["opt"]]
-        implied = name in ("opt", *_BY_CONTENT) or (name == "warmup" and value == settings["steps"] // 10)
-        if not implied and value is not None and any(other != value for other in others):
-            shown = model_label(value) if name == "model" else f"{value:g}" if isinstance(value, float) else value
-            words.append(f"{name}={shown}")
-    return " ".join(words)
+def is_default_warmup(name: str, settings: dict[str, Any]) -> bool:
+    """It then differs only because the steps do."""
+    return name == "warmup" and settings[name] == settings["steps"] // 10
+
+
+def _shown(name: str, value: Any) -> str:
+    if name == "model":
+        return model_label(value)
+    if isinstance(value, list):
+        return ",".join(_shown(name, item) for item in value)
+    if isinstance(value, dict) and "content" in value:
+        path = re.sub(r"/model/?$", "", _shown(name, value["name"])).replace("/checkpoints/step-", "@")
+        return re.sub(r"@0+(?=\d)", "@", path.rstrip("/").rpartition("/")[2])
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def labels(runs: list[Run], ignored: frozenset[str] = frozenset()) -> list[str]:
+    """For each run, its rule and the settings that tell it from the others; and its name, where those do not."""
+
+    def peers(run: Run, name: str) -> tuple[str, Any]:
+        return name, run.settings.get(_OWNERS.get(name, ""))
+
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    names = dict.fromkeys(name for name in names if name not in (*_UNLABELLED, *ignored))
+    shown = [{n: _shown(n, run.identity.get(n, x)) for n, x in run.settings.items() if n in names} for run in runs]
+    values, texts = defaultdict(set), defaultdict(set)
+    for run, own in zip(runs, shown, strict=True):
+        for name in names:
+            values[peers(run, name)].add(key({name: run.settings.get(name)}))
+            texts[peers(run, name)].add(own.get(name))
+    plain = []
+    for run, own in zip(runs, shown, strict=True):
+        differing = [name for name in own if len(values[peers(run, name)]) > 1 and len(texts[peers(run, name)]) > 1]
+        words = [f"{_LABEL_NAMES.get(n, n)}={own[n]}" for n in differing if not is_default_warmup(n, run.settings)]
+        plain.append(" ".join([run.settings["opt"], *words]))
+    counts = Counter(plain)
+    return [label if counts[label] == 1 else f"{label} ({run.name})" for label, run in zip(plain, runs, strict=True)]
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
     """Best first."""
-    distinct = [
-        run.settings for index, run in enumerate(runs) if run.settings not in [r.settings for r in runs[:index]]
-    ]
-    labels = [_label(settings, distinct) for settings in distinct]
-    groups = []
-    for settings, label in zip(distinct, labels, strict=True):
-        members = [run for run in runs if run.settings == settings]
-        groups.append(Group(label if labels.count(label) == 1 else f"{label} ({members[0].name})", members))
+    seeds = defaultdict(list)
+    for run in runs:
+        seeds[key(run.settings)].append(run)
+    groups = map(Group, labels([members[0] for members in seeds.values()]), seeds.values())
     return sorted(groups, key=lambda group: group.final)
 
 
@@ -106,8 +114,9 @@ def mismatches(runs: list[Run]) -> list[str]:
         ("tokenizer", "tokenizers"),
         ("validation_rows", "validation rows"),
         ("train_rows", "training data"),
+        ("start", "starting weights"),
     ):
-        if other := next((run for run in runs if run.settings[name] != runs[0].settings[name]), None):
+        if other := next((run for run in runs if run.settings.get(name) != runs[0].settings.get(name)), None):
             warnings.append(
                 f"{runs[0].name} and {other.name} differ in their {what}, so compare their losses with care"
             )
@@ -115,8 +124,8 @@ def mismatches(runs: list[Run]) -> list[str]:
 
 
 def _status(run: Run) -> str:
-    status, step = run.summary["status"], run.metrics[-1]["step"] if run.metrics else 0
-    return run.name if status == "done" else f"{run.name} ({status}, step {step:,})"
+    status = run.summary["status"]
+    return run.name if status == "done" else f"{run.name} ({status}, step {run.step:,})"
 
 
 def marks(groups: list[Group]) -> list[int]:

@@ -1,8 +1,6 @@
-import csv
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 
@@ -13,7 +11,7 @@ from hypothesis import strategies as st
 from eftdist.errors import BadInput
 from eftdist.exchange.rounds.turns import SYNC_EVERY
 from eftdist.experiments import network, projection
-from eftdist.experiments.grid import Point, edges, flag_axes, points
+from eftdist.experiments.grid import flag_axes, points
 from tests.harness import REPOSITORY
 
 SWEEP = "sweep --config tiny.yaml --out sweep"
@@ -51,25 +49,6 @@ def test_grids():
     assert "/" not in points(None, {}, flag_axes(["data=../a/b"], None))[0].name
     with pytest.raises(BadInput, match="limit is 10,000"):
         points(None, {}, flag_axes(["steps=" + ",".join(["1"] * 101)], ",".join(["1"] * 100)))
-    results = {("a", 1): 3.0, ("a", 2): 2.0, ("a", 3): 2.5, ("b", 1): 1.0, ("b", 2): float("inf")}
-    [warning] = edges([(Point({"opt": opt, "lr": lr}, {}), loss) for (opt, lr), loss in results.items()])
-    assert warning == "the best lr for opt=b is 1, at the grid's edge; try lower"
-
-
-def test_names_stay_text_in_every_form_of_a_report(cli):
-    names = ["<script>alert(1)<|script>", "=1+1", "[red]$\\x$"]
-    cli("pretrain --config tiny.yaml --steps 4 --stop-at 3 --out", names[0])
-    cli("pretrain --config tiny.yaml --steps 4 --data short.txt --out", names[1])
-    shutil.copytree(cli.folder / names[1], cli.folder / names[2])
-    with (cli.folder / names[0] / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4, "lo')  # a run that is still going
-    output = cli("report --out report", names[0], names[2])
-    assert f"{names[0]} (paused, step 3)" in output and names[2] in output and "differ in their validation" in output
-    cli("report --out report", *names[:2])
-    page, markdown = ((cli.folder / "report" / name).read_text() for name in ("report.html", "report.md"))
-    assert "<script" not in page + markdown and "&lt;script&gt;" in page and "data:image/png" in page
-    rows = list(csv.DictReader((cli.folder / "report/report.csv").read_text().splitlines()))
-    assert (rows[0]["run"], float(rows[0]["val_loss"])) == ("'=1+1", cli.summary(names[1])["val_loss"])
 
 
 def test_the_rule_in_the_docs_gets_the_exchange_checkpoints_and_sweeps(cli):

@@ -44,7 +44,7 @@ def test_quadratic_has_the_published_spectrum():
     assert [tuple(block.unique().tolist()) for block in eigenvalues] == list(Quadratic.EIGENVALUES)
 
 
-@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if not getattr(rule, "matrix", False)])
+@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if not rule.matrix])
 def test_each_row_moves_as_the_library_optimizer_would_move_it(rule):
     problem = Logistic(0)
     starts = problem.starts([1.0, 50.0])

@@ -1,0 +1,100 @@
+"""Finds run folders, and reads what a report needs of each."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.errors import BadInput
+
+_SUMMARY_KEYS = {"status", "step", "val_loss", "losses", "published", "hardware", "identity"}
+
+
+def is_exact(exchange: str) -> bool:
+    """Whether it gives one rank's result on any number of ranks."""
+    from eftdist.exchange.kinds import EXCHANGES  # late, since it imports torch, which most reports do not need
+
+    return exchange in EXCHANGES and EXCHANGES[exchange].exact
+
+
+def _contents(value: Any) -> Any:
+    """Data, weights and the like are known by their content, under whatever name."""
+    if isinstance(value, list):
+        return [_contents(item) for item in value]
+    return value["content"] if isinstance(value, dict) and "content" in value else value
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    summary: dict[str, Any]
+    metrics: list[dict[str, Any]]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.summary["identity"]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the result, bar the seed. What is unused is left out, as it is in runs that predate it."""
+        used = {name: x for name, x in self.identity.items() if x is not None and x is not False and x != []}
+        values = {name: _contents(x) for name, x in used.items() if name != "seed"}
+        hardware = self.summary["hardware"]
+        # Nodes may come and go, and the summary only knows the last of them.
+        nodes = sorted({record["nodes"] for record in self.metrics if record.get("nodes")} | {hardware["nodes"]})
+        if max(hardware["ranks"], *nodes) > 1 and not is_exact(values["exchange"]):
+            values["ranks"] = hardware["ranks"]
+            if nodes != [1]:
+                values["nodes"] = nodes[0] if len(nodes) == 1 else f"{nodes[0]}–{nodes[-1]}"
+        return values
+
+    @property
+    def step(self) -> int:
+        """A run that has stopped says where. One that is going, or was killed, is ahead of its summary."""
+        ahead = self.metrics[-1]["step"] if self.metrics and self.summary["status"] == "running" else 0
+        return max(self.summary["step"], ahead)
+
+    def at(self, step: int, name: str) -> float | None:
+        """The summary also has the losses at the checkpoints, should their lines be lost."""
+        logged = next((record.get(name) for record in self.metrics if record["step"] == step), None)
+        return self.summary["losses"].get(str(step), {}).get(name) if logged is None else logged
+
+
+def _folders(path: Path) -> list[Path]:
+    if (path / "summary.json").exists() or (path / "metrics.jsonl").exists():
+        return [path]
+    inside = {file.parent for name in ("summary.json", "metrics.jsonl") for file in path.glob(f"*/{name}")}
+    if not inside:
+        raise BadInput(f"{path} is not a run that has started, nor a folder of runs")
+    return sorted(inside)
+
+
+def _start(folder: RunFolder, warnings: list[str]) -> dict[str, str] | None:
+    """For a run whose identity names no starting weights. The first release kept only their path, in config.yaml."""
+    try:
+        source = (folder.stored_settings() or {}).get("fork_from")
+    except (BadInput, OSError):
+        warnings.append(f"{folder.config} is damaged, so that run's starting weights are unknown and it stands alone")
+        return {"name": "unknown", "content": str(folder.path.resolve())}
+    return {"name": source, "content": source} if source else None
+
+
+def find_runs(paths: list[Path]) -> tuple[list[Run], list[str]]:
+    """Each path is a run, or a folder of runs. Also gives warnings of what could not be read."""
+    runs: dict[Path, Run] = {}
+    warnings: list[str] = []
+    for whole, path in {each.resolve(): each for given in paths for each in _folders(given)}.items():
+        folder = RunFolder(path)
+        summary = folder.summary()
+        if not summary.keys() >= _SUMMARY_KEYS:
+            warnings.append(f"{path} is left out, since its summary.json is missing or damaged")
+            continue
+        summary["identity"]["start"] = summary["identity"].get("start") or _start(folder, warnings)
+        runs[whole] = Run(whole.name, summary, folder.metrics())
+    if not runs:
+        raise BadInput(f"no run to report on: {warnings[0]}")
+    names = Counter(run.name for run in runs.values())
+    named = [replace(r, name=f"{path.parent.name}/{r.name}") if names[r.name] > 1 else r for path, r in runs.items()]
+    return named, warnings
