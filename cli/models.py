@@ -15,7 +15,7 @@ from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.units import printable
 
-Weights = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, a checkpoint or a transformers folder.")]
+Weights = Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint, a transformers folder or a hub id.")]
 
 
 class _WarningsOnly(Reporter):

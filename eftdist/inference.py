@@ -17,9 +17,9 @@ from eftdist.data.cache import prepare
 from eftdist.data.rows import Rows
 from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
-from eftdist.models.forward import FastLoss
-from eftdist.models.shapes import find_model, shape_of
-from eftdist.models.weights import build_model, check_weights, llama_config, load_weights
+from eftdist.models.architectures import position_limit, token_ids_in
+from eftdist.models.shapes import find_model
+from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher, summed_loss
 
@@ -27,17 +27,15 @@ _PASS_TOKENS = 4096
 _GREEDY_UP_TO = 1e-6  # a temperature; dividing by a far lower one overflows
 
 
-def _load(folder: Path) -> tuple[Any, Tokenizer]:
-    """Built by our own code, not by `from_pretrained`, so that nothing in the folder chooses what runs."""
+def _load(folder: Path, seq_len: int = 0) -> tuple[ModelSpec, Any, Tokenizer]:
+    """From a checked config, so that nothing in the folder chooses what runs."""
     saved, machine = read_mapping(folder / "config.json"), hardware.probe()
-    tokenizer = load_tokenizer(str(folder))
-    config = llama_config(shape_of(find_model(str(folder))), saved.get("vocab_size", 0), 0, tokenizer.end)
-    check_weights(config, folder)
+    shape, tokenizer = find_model(str(folder)), load_tokenizer(str(folder))
+    spec = model_spec(shape, saved.get("vocab_size", 0), seq_len, tokenizer.end, token_ids_in(saved))
+    spec.check_weights(folder)
     bf16 = machine.bf16 and "bfloat16" in (saved.get("dtype"), saved.get("torch_dtype"))
     device = torch.device("cuda" if machine.gpus else "cpu")
-    model = build_model(config, torch.bfloat16 if bf16 else torch.float32, device, seed=0)
-    load_weights(model, folder)
-    return model.eval(), tokenizer
+    return spec, spec.build(torch.bfloat16 if bf16 else torch.float32, device, 0, folder).eval(), tokenizer
 
 
 def _predicted_bytes(rows: Rows, tokenizer: Tokenizer) -> int:
@@ -63,13 +61,13 @@ def evaluate(path: Path, flags: dict[str, Any], reporter: Reporter) -> dict[str,
     values = {name: stored[name] for name in inherited if name in stored} | flags | {"tokenizer": str(folder)}
     # Asking for a training row makes a source split as it did for the run.
     request = replace(data_request(data_settings(None, values)), train_rows=0 if "data" in flags else 1)
-    model, _ = _load(folder)
+    spec, model, _ = _load(folder, request.seq_len)
     store = prepare(request, reporter)
     rows = Rows(store, "validation", request.val_rows)
     store.checksum("validation", rows.count)
     batcher = Batcher(0, 1, max(1, _PASS_TOKENS // rows.seq_len), pin=False)
-    fast = FastLoss(model, compiled=False, recompute=False)
-    loss, targets = summed_loss(lambda batch: fast(batch.to(model.device)), batcher, rows, reporter)
+    loss_of = spec.loss(model, compiled=False, recompute=False)
+    loss, targets = summed_loss(lambda batch: loss_of(batch.to(model.device)), batcher, rows, reporter)
     bits_per_byte = loss / math.log(2) / max(1, _predicted_bytes(rows, saved_tokenizer(store.folder)))
     perplexity = torch.tensor(loss / targets, dtype=torch.float64).exp().item()
     scores = {"loss": loss / targets, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
@@ -78,13 +76,15 @@ def evaluate(path: Path, flags: dict[str, Any], reporter: Reporter) -> dict[str,
 
 def generate(path: Path, prompt: str, tokens: int, temperature: float, seed: int, reporter: Reporter) -> str:
     """The prompt and its continuation. A temperature of 0 takes the likeliest token."""
-    model, tokenizer = _load(find_weights(path, reporter))
+    _, model, tokenizer = _load(find_weights(path, reporter))
     ids = tokenizer.encode([prompt.encode("utf-8", "replace").decode()])[0][:-1] or [tokenizer.end]
-    if len(ids) + tokens > (limit := model.config.max_position_embeddings):
+    if len(ids) + tokens > (limit := position_limit(model.config) or math.inf):
         raise BadInput(f"the prompt's {len(ids):,} tokens and {tokens:,} new ones pass this model's limit of {limit:,}")
     torch.manual_seed(seed)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature > _GREEDY_UP_TO else {}
     padding = list(range(tokenizer.size, model.config.vocab_size)) or None  # rows of the tables that are no token
     start = torch.tensor([ids], device=model.device)
-    ids = model.generate(start, max_new_tokens=tokens, suppress_tokens=padding, **sampling)[0].tolist()
+    ends = {"eos_token_id": model.config.eos_token_id, "pad_token_id": tokenizer.end}
+    options = {"attention_mask": torch.ones_like(start), "suppress_tokens": padding} | ends | sampling
+    ids = model.generate(start, max_new_tokens=tokens, **options)[0].tolist()
     return tokenizer.pipeline.decode(ids)

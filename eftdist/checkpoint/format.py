@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.errors import BadInput
+from eftdist.models import hub
+from eftdist.models.side_files import GENERATION, TOKENIZER_FILES
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat, digest, file_digest, read_versioned, require_unused, write_json
 
@@ -15,7 +17,9 @@ FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial"
 # With these, every checkpoint is a transformers folder too.
-MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+MODEL_FILES = ("config.json", "model.safetensors", *TOKENIZER_FILES)
+# A fork keeps the first. Where transformers wrote the folder, the others hold what we put in tokenizer_config.json.
+_OPTIONAL_FILES = (GENERATION, "chat_template.jinja", "special_tokens_map.json")
 
 
 def step_folder(checkpoints: Path, step: int, suffix: str = "") -> Path:
@@ -80,24 +84,31 @@ def _unless_damaged() -> Iterator[None]:
         pass
 
 
+def _verify_model(checkpoint: Path) -> None:
+    manifest = read_manifest(checkpoint)
+    verify(checkpoint, manifest, [*MODEL_FILES, *(name for name in _OPTIONAL_FILES if name in manifest["files"])])
+
+
 def find_weights(path: Path, reporter: Reporter) -> Path:
-    """The transformers folder that a run, a checkpoint or such a folder stands for. A run's is its final model, or
-    else its newest sound checkpoint."""
+    """The transformers folder that a run, a checkpoint, such a folder or a hub id stands for. A run's is its final
+    model, or else its newest sound checkpoint."""
+    if published := hub.hub_id(path):
+        return hub.download(published, hub.WHOLE)
     if (path / MANIFEST).exists():
-        verify(path, read_manifest(path), MODEL_FILES)
+        _verify_model(path)
         return path
     for folder in (path, path / "model"):
         if (folder / "config.json").is_file():
             return folder
     for folder in reversed((saved_steps(path / "checkpoints") or saved_steps(path)).values()):
         try:
-            verify(folder, read_manifest(folder), MODEL_FILES)
+            _verify_model(folder)
             return folder
         except NewerFormat:
             raise
         except BadInput as error:
             reporter.warn(f"{error}; trying the checkpoint before it")
-    raise BadInput(f"{path} is not a run with a sound checkpoint, a checkpoint, or a transformers folder")
+    raise BadInput(f"{path} is not a run with a sound checkpoint, a checkpoint, a transformers folder or a hub id")
 
 
 def export(path: Path, out: Path, reporter: Reporter) -> Path:
@@ -108,7 +119,7 @@ def export(path: Path, out: Path, reporter: Reporter) -> Path:
         raise BadInput(f"{source} has no {missing[0]}, so eftdist did not write it")
     draft = out.absolute().with_name(f".{out.absolute().name}{PARTIAL}")
     draft.mkdir(parents=True, exist_ok=True)
-    for name in MODEL_FILES:
+    for name in (*MODEL_FILES, *(name for name in _OPTIONAL_FILES if (source / name).is_file())):
         shutil.copyfile(source / name, draft / name)
     draft.replace(out.absolute())
     return source

@@ -5,14 +5,19 @@ from collections.abc import Iterable
 
 from eftdist.config.settings import Settings
 from eftdist.config_files import shipped
-from eftdist.models.shapes import Shape, body_size
+from eftdist.models.shapes import Shape
 from eftdist.optim.rules import RULES, Hyper, Rule
 
 _OWN_RULE_LR = 1e-3
+# The default schedule ends at a tenth of its peak, so this is about where a trained model left off.
+TRAINED_MODEL_SHARE = 0.1
 
 
 def _nearest(model: str | Shape, presets: Iterable[str]) -> str:
-    return min(presets, key=lambda preset: abs(math.log(body_size(preset) / body_size(model))))
+    from eftdist.models.spec import body_size  # late: a report needs this module's losses, and no transformers
+
+    size = body_size(model)
+    return min(presets, key=lambda preset: abs(math.log(body_size(preset) / size)))
 
 
 def _tuned_lr(model: str | Shape, rule: Rule) -> tuple[float, str]:

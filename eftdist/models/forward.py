@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from eftdist.errors import BadInput
 from eftdist.models.batch import MicroBatch
 from eftdist.optim.fusion import fused, own_compilation
 
@@ -15,6 +16,8 @@ HEAD_CHUNK = {"cpu": 512, "cuda": 4096}  # tokens whose logits exist at once
 
 def reference_loss(model: nn.Module, batch: MicroBatch) -> Tensor:
     """Summed over the real tokens."""
+    if batch.documents is not None and getattr(model, "mixes_documents", False):
+        raise BadInput("transformers' forward pass of this model cannot keep attention within each document of a row")
     # Where positions start again, transformers takes a new document to begin, and masks those before it.
     positions = {} if batch.documents is None else {"position_ids": batch.positions()}
     logits = model(input_ids=batch.ids, use_cache=False, **positions).logits

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eftdist.models.forward import HEAD_CHUNK
+from eftdist.models.shapes import FAST
 
 # The C library's heap keeps the holes that a pass's temporaries leave between the tensors that it saves. A card's
 # allocator has them too, and the plan leaves room for those.
@@ -32,19 +33,33 @@ def _kept_by_a_block(model: Any, width: int, compiled: bool) -> float:
     return products + (0 if compiled else norms * 2 * hidden * 4 + inner * width)
 
 
-def activation_bytes(model: Any, seq_len: int, each: Pass) -> float:
-    """`model` may be on the meta device."""
+def _kept_by_any_block(model: Any, matrices: list[Any], seq_len: int, width: int) -> float:
+    """Where the block's steps are not known: twice what its products read and write, and eager attention's scores."""
+    config = model.config
+    features = sum(sum(matrix.shape) for matrix in matrices) / config.num_hidden_layers
+    fused = config._attn_implementation == "sdpa"
+    scores = 0 if fused else getattr(config, "num_attention_heads", 0) * seq_len * (4 + 2 * width)
+    scan = 6 * getattr(config, "state_size", 0) * getattr(config, "intermediate_size", 0) * 4  # a state space's states
+    return 2 * features * width + 8 * config.hidden_size * 4 + scores + scan
+
+
+def activation_bytes(model: Any, matrices: list[Any], seq_len: int, each: Pass) -> float:
+    """`model` may be on the meta device. `matrices` are its hidden ones."""
     config, tokens = model.config, each.rows * seq_len
     layers, table = config.num_hidden_layers, config.vocab_size * config.hidden_size
     width = each.weight_bytes if each.device_type == "cuda" else 4  # a CPU multiplies in float32
     widened = 4 * (width > each.weight_bytes)  # and keeps its float32 copy of each weight for backward
-    weights = sum(param.numel() for param in model.model.layers[0].parameters())
-    block = tokens * _kept_by_a_block(model, width, each.compiled and each.fast) + weights * widened
+    weights, known = sum(matrix.numel() for matrix in matrices) / layers, config.model_type in FAST
+    if known:
+        a_token = _kept_by_a_block(model, width, each.compiled and each.fast)
+    else:
+        a_token = _kept_by_any_block(model, matrices, seq_len, width)
+    block = tokens * a_token + weights * widened
     # Backward works on one block more, and makes its weights' gradients before it adds them to the buffer.
     kept = layers * tokens * config.hidden_size * width + block if each.recompute else layers * block
     blocks = kept + block + weights * width
     masks = 2 * tokens * seq_len * width  # of sliding windows and of documents
-    if each.fast:
+    if each.fast and known:
         logits = min(tokens, HEAD_CHUNK[each.device_type]) * (width if each.compiled else width + 8)
     else:
         logits = tokens * 16  # all at once, with their softmax and both gradients

@@ -1,18 +1,34 @@
-"""A model's shape: a preset's, or the part of a Llama config.json that decides what it computes."""
+"""A model's shape: a preset's, or the part of a config.json that decides what it computes.
+
+No torch is imported, so that a typo shows at once.
+"""
 
 import difflib
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any
 
 from eftdist.config_files import read_mapping, shipped
 from eftdist.errors import BadInput, unknown
+from eftdist.models import hub
 from eftdist.units import parse_count, parse_number, parse_switch
 
-Shape = dict[str, Any]
+Shape = dict[str, Any]  # it has a model_type unless it is Llama's
 
+FAST = ("llama", "mistral", "qwen2", "qwen3")  # the model types whose blocks forward.py computes
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
 _MAX_SIZE = 2**20
+_WIDTH_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
+_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+# What could name code to fetch and run; what follows from the run's tokenizer and precision; what computes nothing.
+_LEFT_OUT = re.compile(
+    r"_(?!_float__).*|auto_map|custom_pipelines|.*_implementation|transformers.*|quantization_config"
+    r"|vocab_size|(bos|eos|pad)_token_id|tokenizer_class|(torch_)?dtype"
+    r"|architectures|id2label|label2id|task_specific_params|use_cache|gradient_checkpointing|return_dict|output_[ah].*s"
+)
 
 
 def _size(value: Any) -> int:
@@ -21,30 +37,28 @@ def _size(value: Any) -> int:
     return parse_count(value)
 
 
-def _rope(value: Any) -> Any:
-    """Numbers again, where a YAML file gave their text."""
+def _typed(value: Any) -> Any:
+    """Numbers and switches again, where a YAML file gave their text."""
     if isinstance(value, dict):
-        return {key: _rope(item) for key, item in value.items()}
+        return {key: _typed(item) for key, item in value.items() if not _LEFT_OUT.fullmatch(str(key))}
     if isinstance(value, list):
-        return [_rope(item) for item in value]
-    return (
-        json.loads(value) if isinstance(value, str) and (value[:1].isdigit() or value in ("true", "false")) else value
-    )
+        return [_typed(item) for item in value]
+    if isinstance(value, str) and (_NUMBER.fullmatch(value) or value.lower() in ("true", "false")):
+        value = json.loads(value.lower())
+    # JSON has no infinity, and this is how transformers writes it.
+    return {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
 _KEYS: dict[str, Any] = (
     dict.fromkeys((*_SIZES, "num_key_value_heads", "head_dim"), _size)
     | dict.fromkeys(("rms_norm_eps", "rope_theta", "initializer_range"), parse_number)
     | dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), parse_switch)
-    | {"max_position_embeddings": parse_count, "hidden_act": str, "rope_scaling": _rope, "rope_parameters": _rope}
+    | {"max_position_embeddings": parse_count, "hidden_act": str, "rope_scaling": _typed, "rope_parameters": _typed}
+    | {"attention_dropout": parse_number}
 )
 
 
-def _checked(config: dict[str, Any], source: object) -> Shape:
-    if str(config.get("model_type") or "llama").strip().lower() != "llama":
-        raise BadInput(f"{source} describes a {config['model_type']} model, and eftdist trains Llama only")
-    if config.get("attention_dropout") not in (None, 0, "0", "0.0") or config.get("quantization_config"):
-        raise BadInput(f"{source}: attention_dropout and quantization_config are not supported; remove them")
+def _llama_keys(config: dict[str, Any], source: object) -> Shape:
     shape: Shape = {}
     for key, value in config.items():
         # Real configs hold many keys that don't matter here, so only a near miss counts as a typo.
@@ -61,11 +75,31 @@ def _checked(config: dict[str, Any], source: object) -> Shape:
         raise BadInput(f"{source}: hidden_size {hidden} must split into {heads} heads of an even size")
     if heads % shape.get("num_key_value_heads", heads):
         raise BadInput(f"{source}: num_key_value_heads must divide num_attention_heads")
+    return {key: value for key, value in shape.items() if value or key != "attention_dropout"}
+
+
+def _first(shape: Shape, keys: tuple[str, ...]) -> Any:
+    return next((shape[key] for key in keys if key in shape), None)
+
+
+def _checked(config: dict[str, Any], source: object) -> Shape:
+    kind = str(config.get("model_type") or "llama").strip().lower()
+    if not re.fullmatch(r"[\w-]{1,80}", kind):
+        raise BadInput(f"{source}: {kind[:80]!r} is no model_type")
+    if config.get("quantization_config"):
+        raise BadInput(f"{source} describes a quantized model, which cannot be trained; use the unquantized one")
+    if kind == "llama":
+        return _llama_keys(config, source)
+    kind = "ministral" if kind == "mistral" and config.get("layer_types") else kind  # as AutoConfig reads it
+    shape = _typed(config) | {"model_type": kind} | (_llama_keys(config, source) if kind in FAST else {})
+    for key in shape.keys() & {*_WIDTH_KEYS, *_DEPTH_KEYS, "sliding_window"}:
+        if shape[key] is not None and not (isinstance(shape[key], int) and 1 <= shape[key] <= _MAX_SIZE):
+            raise BadInput(f"{source}: {key} must be from 1 to {_MAX_SIZE:,}, not {str(shape[key])[:80]!r}")
     return shape
 
 
 def find_model(model: str | dict[str, Any]) -> str | Shape:
-    """A preset's name, or a checked shape. config.yaml holds this, and so needs no other file."""
+    """A preset's name, or a checked shape. config.yaml holds this, and so needs no other file, nor the hub."""
     if isinstance(model, dict):
         return _checked(model, "model")
     presets, name, path = shipped("models.yaml"), model.strip().lower().replace("_", "-"), Path(model)
@@ -74,6 +108,8 @@ def find_model(model: str | dict[str, Any]) -> str | Shape:
     if path.exists() or path.suffix.lower() == ".json":
         path = path / "config.json" if path.is_dir() else path
         return _checked(read_mapping(path), path)
+    if published := hub.hub_id(path):
+        return _checked(read_mapping(hub.download(published, hub.CONFIG) / "config.json"), published)
     raise unknown("model", model, presets)
 
 
@@ -81,36 +117,16 @@ def shape_of(model: str | Shape) -> Shape:
     return shipped("models.yaml")[model] if isinstance(model, str) else model
 
 
+def model_type(shape: Shape) -> str:
+    return shape.get("model_type", "llama")
+
+
 def model_label(model: str | Shape) -> str:
-    return model if isinstance(model, str) else f"llama-{model['hidden_size']}x{model['num_hidden_layers']}"
+    if isinstance(model, str):
+        return model
+    width, depth = _first(model, _WIDTH_KEYS), _first(model, _DEPTH_KEYS)
+    return model_type(model) + (f"-{width}x{depth}" if width and depth else "")
 
 
 def padded_vocabulary(tokens: int) -> int:
     return -(-tokens // 128) * 128
-
-
-def block_parameters(shape: Shape) -> int:
-    """In all the transformer blocks, and the last norm."""
-    hidden, inner, heads = shape["hidden_size"], shape["intermediate_size"], shape["num_attention_heads"]
-    head = shape.get("head_dim", hidden // heads)
-    query, key = heads * head, shape.get("num_key_value_heads", heads) * head
-    block = hidden * (2 * query + 2 * key + 3 * inner + 2)
-    block += (query + 2 * key + hidden) * shape.get("attention_bias", False)
-    block += (2 * inner + hidden) * shape.get("mlp_bias", False)
-    return shape["num_hidden_layers"] * block + hidden
-
-
-def body_size(model: str | Shape) -> int:
-    """The parameters outside the tables, by which a model's nearest preset is found."""
-    return block_parameters(shape_of(model))
-
-
-def parameters(shape: Shape, vocabulary: int) -> int:
-    tables = 1 if shape.get("tie_word_embeddings") else 2
-    return block_parameters(shape) + tables * vocabulary * shape["hidden_size"]
-
-
-def flops_per_token(shape: Shape, vocabulary: int, seq_len: int) -> int:
-    """Forward and backward, as PaLM counts them for MFU: 6 a multiplied weight, and attention's products."""
-    attention = 12 * shape["num_hidden_layers"] * shape["hidden_size"] * seq_len
-    return 6 * (block_parameters(shape) + vocabulary * shape["hidden_size"]) + attention

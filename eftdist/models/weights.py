@@ -1,52 +1,21 @@
-"""transformers' Llama: made from a seed, and written to or read from a folder that `from_pretrained` opens."""
+"""A model's weights, written to or read from a folder that `from_pretrained` opens."""
 
 import copy
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from eftdist.errors import BadInput, gist
-from eftdist.models.shapes import Shape
+from eftdist.models.architectures import empty_model, made_ready, model_class, skeleton, without_dropout
+from eftdist.models.shapes import FAST
 
 WEIGHTS = "model.safetensors"
-
-
-def llama_config(shape: Shape, vocabulary: int, seq_len: int, end_token: int) -> LlamaConfig:
-    """Checked by building the model without its weights."""
-    given = {"tie_word_embeddings": False, "max_position_embeddings": max(seq_len, 2048)} | copy.deepcopy(shape)
-    try:
-        config = LlamaConfig(**given, vocab_size=vocabulary, bos_token_id=None, eos_token_id=end_token)
-        config.architectures = ["LlamaForCausalLM"]
-        skeleton(config)
-    except Exception as error:  # transformers raises many kinds
-        raise BadInput(f"transformers cannot build this model: {type(error).__name__}: {gist(error)}") from error
-    return config
-
-
-def skeleton(config: LlamaConfig) -> LlamaForCausalLM:
-    with torch.device("meta"):
-        return LlamaForCausalLM(config)
-
-
-@torch.no_grad()
-def build_model(config: LlamaConfig, dtype: torch.dtype, device: torch.device, seed: int) -> LlamaForCausalLM:
-    """Drawn in float32 on the host, a tensor at a time: a seed gives the same start on any device, in any precision."""
-    model = skeleton(config).to(dtype).to_empty(device=device)
-    if config.tie_word_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)  # its frequencies stay in float32
-    generator = torch.Generator().manual_seed(seed)
-    for name, param in model.named_parameters():
-        if param.ndim > 1:
-            param.copy_(torch.empty(param.shape).normal_(0, config.initializer_range, generator=generator))
-        else:
-            param.fill_(0 if name.endswith("bias") else 1)
-    return model
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -58,7 +27,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise BadInput(f"{folder} has no {WEIGHTS}. Pickled weights are not opened, because they can run code.")
 
 
-def check_weights(config: LlamaConfig, folder: Path) -> None:
+def check_weights(config: Any, folder: Path) -> None:
     """That the folder has every tensor of this model, in its shape. Only the files' headers are read."""
     found: dict[str, list[int]] = {}
     try:
@@ -67,23 +36,53 @@ def check_weights(config: LlamaConfig, folder: Path) -> None:
                 found |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise BadInput(f"the weights in {folder} are damaged: {gist(error)}") from error
-    for name, param in skeleton(config).named_parameters():
-        if found.get(name) != list(param.shape):
-            raise BadInput(f"{folder} has {name} as {found.get(name, 'missing')}; this model needs {list(param.shape)}")
+    model = skeleton(config)
+    for name, param in model.named_parameters():
+        shape = found.get(name, "missing")
+        if (
+            config.model_type not in FAST
+        ):  # transformers renames some as it loads, and only then can tell what is missing
+            shape = found.get(name, found.get(name.removeprefix(f"{model.base_model_prefix}."), list(param.shape)))
+        if shape != list(param.shape):
+            raise BadInput(f"{folder} has {name} as {shape}; this model needs {list(param.shape)}")
+
+
+def _load_by_transformers(config: Any, dtype: torch.dtype, folder: Path) -> Any:
+    transformers.logging.disable_progress_bar()
+    verbosity, generation = transformers.logging.get_verbosity(), transformers.GenerationConfig()
+    options = {"use_safetensors": True, "output_loading_info": True, "generation_config": generation}
+    try:
+        transformers.logging.set_verbosity_error()  # it would print a table of the tensors that it passes over
+        model, info = model_class(config).from_pretrained(
+            folder, config=without_dropout(config), dtype=dtype, **options
+        )
+    except (RuntimeError, OSError, ValueError, SafetensorError) as error:
+        raise BadInput(f"transformers cannot load the weights in {folder}: {gist(error)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(info["missing_keys"]):
+        raise BadInput(f"{folder} has no {missing[0]}, which this model needs")
+    return model
 
 
 @torch.no_grad()
-def load_weights(model: LlamaForCausalLM, folder: Path) -> None:
+def load_model(config: Any, dtype: torch.dtype, device: torch.device, folder: Path) -> Any:
+    if config.model_type not in FAST:
+        return made_ready(_load_by_transformers(config, dtype, folder), dtype, device)
+    model = empty_model(config, dtype, device)
     params = dict(model.named_parameters())
+    unread = set(params)
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:
-            for name in params.keys() & set(file.keys()):
+            for name in unread & set(file.keys()):
                 params[name].copy_(file.get_tensor(name))
+                unread.remove(name)
+    if unread:
+        raise BadInput(f"{folder} has no {min(unread)}, which this model needs")
+    return model
 
 
-def write_model(
-    folder: Path, weights: dict[str, Tensor], config: LlamaConfig, side_files: dict[str, bytes]
-) -> list[str]:
+def write_model(folder: Path, weights: dict[str, Tensor], config: Any, side_files: dict[str, bytes]) -> list[str]:
     config = copy.deepcopy(config)
     config.dtype = next(iter(weights.values())).dtype
     config.save_pretrained(folder)

@@ -17,7 +17,7 @@ def snapshot(engine: Engine) -> dict[str, Tensor]:
 def layer_diagnostics(engine: Engine, before: dict[str, Tensor]) -> dict[str, dict[str, float]]:
     squares: dict[str, Tensor] = {}  # by layer, of: the old weights, the new ones, their difference, the residual
     for name, weight in engine.weights().items():
-        layer = re.sub(r"^model\.|(?<=\d)\..*|\.weight$", "", name)
+        layer = re.sub(r"^(model|transformer)\.|(?<=\d)\..*|\.(weight|bias)$", "", name)
         residual = weight.grad if engine.keeps_residual and weight.grad is not None else weight.new_zeros(1)
         parts = (before[name], weight, weight.float() - before[name], residual)
         norms = torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts])

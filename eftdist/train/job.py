@@ -1,13 +1,15 @@
 """All that a node makes ready before its ranks start: the settings, the model's spec, the tokens and the identity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from eftdist.checkpoint.format import find_weights, newest_manifest, newest_with, saved_steps
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import Machine
 from eftdist.config.identity import Identity, by_content, check_unchanged, identity_settings
 from eftdist.config.overrides import Overrides, Values, data_request, merge, refuse_code_from_files
+from eftdist.config.paper import TRAINED_MODEL_SHARE
 from eftdist.config.resolve import resolve
 from eftdist.config.rule_files import rule_name
 from eftdist.config.settings import RULE_FILE, Settings
@@ -15,15 +17,16 @@ from eftdist.config_files import read_mapping
 from eftdist.data.cache import is_prepared, prepare
 from eftdist.data.rows import Rows
 from eftdist.data.store import Store
-from eftdist.data.tokenizer import T5_SIZE, load_tokenizer, saved_tokenizer
+from eftdist.data.tokenizer import T5_SIZE, Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.engines.kinds import ENGINES
 from eftdist.errors import BadInput, require_package
-from eftdist.models.shapes import find_model, model_label, padded_vocabulary
+from eftdist.models import hub
+from eftdist.models.architectures import token_ids_in
+from eftdist.models.shapes import find_model, model_label, model_type, padded_vocabulary
+from eftdist.models.side_files import GENERATION, TOKENIZER_FILES, inherit, is_misread, read_side_files
 from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.storage import digest, file_digest
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 @dataclass(frozen=True)
@@ -44,37 +47,64 @@ class Job:
         return Rows(self.store, split, request.train_rows if split == "train" else request.val_rows)
 
 
+def _find_source(fork_from: str, reporter: Reporter) -> str:
+    """The folder of a fork's weights. A hub id stays one until `make_job`, so that planning downloads no weights."""
+    return hub.hub_id(fork_from) or str(find_weights(Path(fork_from).absolute(), reporter))
+
+
+def _source_folder(source: str, files: tuple[str, ...] = hub.ALL_BUT_WEIGHTS) -> Path:
+    return Path(source) if Path(source).is_absolute() else hub.download(source, files)
+
+
 def _from_fork(values: Values, reporter: Reporter) -> Values:
     """The weights bring their shape and, unless another is named, their tokenizer."""
-    weights = find_weights(Path(values["fork_from"]), reporter)
-    inherited = {"model": find_model(str(weights))}
+    source = _find_source(values["fork_from"], reporter)
+    folder = str(_source_folder(source))
+    inherited = {"model": find_model(folder)}
     if not is_prepared(values.get("data", "")):
-        inherited["tokenizer"] = str(weights)
-    return inherited | values | {"fork_from": str(weights)}
+        inherited["tokenizer"] = folder
+    return inherited | values | {"fork_from": source}
 
 
-def _from_stored(values: Values, stored: Values, folder: RunFolder) -> Values:
+def _from_stored(values: Values, stored: Values, folder: RunFolder, reporter: Reporter) -> Values:
     refuse_code_from_files(stored, values)
     if stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists():  # as a fork's source may be
-        stored["tokenizer"] = str(newest_with(folder.checkpoints, _TOKENIZER_FILES) or stored["tokenizer"])
-    return merge(stored, {name: value for name, value in values.items() if (name, value) != ("exchange", "auto")})
+        stored["tokenizer"] = str(newest_with(folder.checkpoints, TOKENIZER_FILES) or stored["tokenizer"])
+    values = {name: value for name, value in values.items() if (name, value) != ("exchange", "auto")}
+    if (source := values.pop("fork_from", None)) and not saved_steps(folder.checkpoints):
+        values["fork_from"] = _find_source(source, reporter)
+    return merge(stored, values)
+
+
+def _default_out(values: Values) -> str:
+    published = "model" not in values and "fork_from" in values and hub.hub_id(values["fork_from"])
+    model = Path(published).name if published else model_label(values.get("model", Settings.model))
+    return str(Path("runs", f"{model}-{rule_name(values.get('opt', Settings.opt))}"))
+
+
+def _trained_model_lr(values: Values, machine: Machine, ranks: int, reporter: Reporter) -> float:
+    from_scratch = resolve(values, machine, ranks, Reporter()).lr
+    lr = float(f"{from_scratch * TRAINED_MODEL_SHARE:g}")
+    reporter.note(f"The learning rate {lr:g} is for a trained model; from scratch it would be {from_scratch:g}.")
+    return lr
 
 
 def configure(overrides: Overrides, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
     """With `resume`, the run's own config.yaml stands in for the defaults."""
-    values = overrides.values
-    name = f"{model_label(values.get('model', Settings.model))}-{rule_name(values.get('opt', Settings.opt))}"
-    values = {"out": str(Path("runs", name))} | values
+    values = {"out": _default_out(overrides.values)} | overrides.values
     folder = RunFolder(Path(values["out"]))
     stored = folder.stored_settings() if values.get("resume") else None
     if stored:
         stored["model"] = find_model(stored["model"])
-        values = _from_stored(values, stored, folder)
+        values = _from_stored(values, stored, folder, reporter)
     elif "fork_from" in values:
         values = _from_fork(values, reporter)
 
     engine = ENGINES[values.get("engine", Settings.engine)]
-    settings = engine.complete(resolve(values, machine, ranks if engine.compresses else 1, reporter))
+    ranks = ranks if engine.compresses else 1
+    if "fork_from" in values and "lr" not in values:  # a run that resumes has stored its own
+        values["lr"] = _trained_model_lr(values, machine, ranks, reporter)
+    settings = engine.complete(resolve(values, machine, ranks, reporter))
     if stored:
         check_unchanged(identity_settings(Settings(**stored)), identity_settings(settings), folder.path)
     if settings.tracker:
@@ -87,10 +117,10 @@ def _vocabulary(settings: Settings, tokens: int) -> int:
     if not settings.fork_from:
         return padded_vocabulary(tokens)
     saved = newest_with(RunFolder(Path(settings.out)).checkpoints, ["config.json"])
-    config = Path(saved or settings.fork_from, "config.json")
+    config = (saved or _source_folder(settings.fork_from)) / "config.json"
     size = read_mapping(config).get("vocab_size", 0)
-    if size < tokens:
-        raise BadInput(f"{config} has a vocabulary of {size:,}, and the tokenizer needs {tokens:,}")
+    if not isinstance(size, int) or size < tokens:
+        raise BadInput(f"{config} has a vocabulary of {size}, and the tokenizer needs {tokens:,}")
     return size
 
 
@@ -100,7 +130,10 @@ def planned_model(settings: Settings) -> ModelSpec:
         tokens = saved_tokenizer(Path(settings.data)).size
     else:
         tokens = T5_SIZE if settings.tokenizer == "t5" else load_tokenizer(settings.tokenizer).size
-    return model_spec(settings.model, _vocabulary(settings, tokens), settings.seq_len)
+    model = model_spec(settings.model, _vocabulary(settings, tokens), settings.seq_len)
+    if settings.activation_checkpointing:
+        model.check_recompute()
+    return model
 
 
 def _start(settings: Settings, model: ModelSpec) -> Identity:
@@ -121,7 +154,52 @@ def _rule_entry(opt: str) -> dict[str, str]:
     return by_content(opt, file_digest(Path(rule_file[1]))[:16] if rule_file else opt)
 
 
+def _with_weights(settings: Settings, reporter: Reporter) -> Settings:
+    """From here on a fork's source is a folder. config.yaml keeps that, and so the hub's revision."""
+    if not settings.fork_from or Path(settings.fork_from).is_absolute():
+        return settings
+    reporter.note(f"Fetching the weights of {settings.fork_from} into the hub's cache.")
+    return replace(settings, fork_from=str(_source_folder(settings.fork_from, hub.WHOLE)))
+
+
+def _inheritance(
+    settings: Settings, store: Store, tokenizer: Tokenizer, reporter: Reporter
+) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The side files and the token ids of the run's model. A fork's are its source's, and later its checkpoints'."""
+    own, checkpoints = read_side_files(store.folder), RunFolder(Path(settings.out)).checkpoints
+    if not settings.fork_from:
+        return own, {}
+    if saved_steps(checkpoints):
+        generation = [GENERATION] if GENERATION in newest_manifest(checkpoints).get("files", ()) else []
+        saved = newest_with(checkpoints, ["config.json", *TOKENIZER_FILES, *generation])
+        if not saved:  # the resume will say what is damaged
+            return own, {}
+        return read_side_files(saved), token_ids_in(read_mapping(saved / "config.json"))
+    source = Path(settings.fork_from)
+    if not any(source.glob("tokenizer*")):
+        return own, {}
+    if load_tokenizer(str(source)).pipeline.get_vocab() != tokenizer.pipeline.get_vocab():
+        reporter.warn(
+            f"{source} was trained with another tokenizer than {settings.tokenizer}. Its tables will not fit the "
+            "tokens at first, and its chat template and generation settings are not kept."
+        )
+        return own, {}
+    return inherit(own, source), token_ids_in(read_mapping(source / "config.json"))
+
+
+def _describe_model(model: ModelSpec, reporter: Reporter) -> None:
+    if not model.fast:
+        reporter.note(
+            f"{model_type(model.shape)} has no fast path, so it takes transformers' own forward pass, which is not "
+            "compiled and holds all its logits at once."
+        )
+    if model.has_dropout:
+        reporter.note("The model's dropout is off, so that the result does not depend on ranks or restarts.")
+
+
 def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter: Reporter) -> Job:
+    _describe_model(planned, reporter)
+    settings = _with_weights(settings, reporter)
     identity = identity_settings(settings) | _start(settings, planned)  # before the long work
     request = data_request(settings)
     store = prepare(request, reporter)
@@ -131,6 +209,11 @@ def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter:
     for split, name, rows in (("train", None, request.train_rows), ("validation", settings.val_data, request.val_rows)):
         fingerprint = store.checksum(split, min(rows, store.rows(split)))
         identity[f"{split}_rows"] = by_content(name or settings.data, fingerprint)
-    model = model_spec(settings.model, planned.vocabulary, settings.seq_len, tokenizer.end)
-    side_files = {name: (store.folder / name).read_bytes() for name in _TOKENIZER_FILES}
+    side_files, token_ids = _inheritance(settings, store, tokenizer, reporter)
+    model = model_spec(settings.model, planned.vocabulary, settings.seq_len, tokenizer.end, token_ids)
+    if model_type(model.shape) != "llama" and is_misread(side_files, model.config):
+        reporter.warn(
+            f"beside a {model_type(model.shape)} model, AutoTokenizer takes any tokenizer for that family's own. Open "
+            "this run's with PreTrainedTokenizerFast.from_pretrained, or train with the family's --tokenizer."
+        )
     return Job(settings, machine, store, model, side_files, identity)

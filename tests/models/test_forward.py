@@ -7,26 +7,37 @@ from hypothesis import strategies as st
 from eftdist.models import forward
 from eftdist.models.batch import MicroBatch
 from eftdist.models.forward import FastLoss, reference_loss
-from eftdist.models.shapes import find_model, parameters, shape_of
-from eftdist.models.weights import build_model, llama_config
+from eftdist.models.shapes import find_model
+from eftdist.models.spec import model_spec
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_hidden_layers": 2}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 VARIANTS = [
     {},
     {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_theta": 500.0},
     {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "hidden_act": "gelu"},
     {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 8}},
+    {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 5},
+    {"model_type": "mistral", "num_key_value_heads": 4, "sliding_window": None, "head_dim": 4},
+    {"model_type": "qwen2", "num_key_value_heads": 1, "tie_word_embeddings": True, "sliding_window": 2},
+    {"model_type": "qwen2", "num_key_value_heads": 2} | SECOND_LAYER_SLIDES,
+    {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": True},
+    {"model_type": "qwen3", "num_key_value_heads": 4, "head_dim": 4, "attention_bias": True} | SECOND_LAYER_SLIDES,
 ]
 
 
-def compare(variant, lengths, dtype, tolerance, device="cpu", **options):
-    shape = find_model(SHAPE | variant | {"initializer_range": 0.2})
-    model = build_model(llama_config(shape, 128, 12, 0), dtype, torch.device(device), 0)
-    assert sum(param.numel() for param in model.parameters()) == parameters(shape, 128)
-    ids = torch.randint(128, (len(lengths), 12), generator=torch.Generator().manual_seed(0))
+def compare(variant, lengths, dtype, tolerance, device="cpu", starts=None, **options):
+    """`starts` are the positions, over all rows, at which a document begins."""
+    spec, seeded = model_spec(find_model(SHAPE | variant | {"initializer_range": 0.2}), 128, 12), torch.Generator()
+    model = spec.build(dtype, torch.device(device), 0)
+    assert spec.fast and sum(param.numel() for param in model.parameters()) == spec.parameters
+    for vector in (param for param in model.parameters() if param.ndim == 1):  # or a bias left out would not show
+        vector.data += 0.2 * torch.randn(vector.shape, generator=seeded).to(vector)
+    ids = torch.randint(128, (len(lengths), 12), generator=seeded)
     places = torch.from_numpy(np.flatnonzero(np.arange(12) < np.array(lengths)[:, None] - 1))
-    batch, results = MicroBatch(ids, places).to(torch.device(device)), []
+    documents = starts and torch.from_numpy(np.isin(np.arange(ids.numel()), starts).cumsum()).view_as(ids)
+    batch, results = MicroBatch(ids, places, documents).to(torch.device(device)), []
     fast = FastLoss(model, **{"compiled": False, "recompute": False} | options)
     for loss in (reference_loss(model, batch), fast(batch)):
         grads = torch.autograd.grad(loss * 0.3, list(model.parameters()))
@@ -35,24 +46,37 @@ def compare(variant, lengths, dtype, tolerance, device="cpu", **options):
     assert (results[1][1] - results[0][1]).norm() < 10 * tolerance * results[0][1].norm()
 
 
-@settings(max_examples=15)
-@given(st.sampled_from(VARIANTS), st.lists(st.integers(2, 12), min_size=1, max_size=3), st.booleans())
-def test_fast_loss_and_gradients_match_transformers(variant, lengths, recompute):
+@pytest.mark.parametrize("variant", VARIANTS)
+@settings(max_examples=6)
+@given(
+    st.lists(st.integers(2, 12), min_size=1, max_size=3),
+    st.none() | st.lists(st.integers(0, 35), min_size=1, max_size=6),
+    st.booleans(),
+)
+def test_fast_loss_and_gradients_match_transformers(variant, lengths, starts, recompute):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(forward.HEAD_CHUNK, "cpu", 5)
-        compare(variant, lengths, torch.float32, 1e-5, recompute=recompute)
+        compare(variant, lengths, torch.float32, 1e-5, starts=starts, recompute=recompute)
 
 
 def test_fast_loss_in_bf16():
     compare({}, [12, 7], torch.bfloat16, 5e-3)
 
 
+@pytest.mark.parametrize("starts", [None, [4, 9, 15]])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_fast_loss_in_a_cards_arithmetic(card_arithmetic, variant, starts):
+    compare(variant, [12, 7], torch.float32, 1e-5, starts=starts)
+    compare(variant, [12, 7], torch.bfloat16, 5e-3, starts=starts)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"compiled": True}, {"compiled": True, "cuda_graphs": True}])
 def test_fast_loss_on_a_card(options):
     compare(VARIANTS[1], [12, 7], torch.bfloat16, 1e-2, "cuda", **options)
+    compare(VARIANTS[-1], [12, 7], torch.bfloat16, 1e-2, "cuda", starts=[4, 9, 15], **options)
 
 
 @pytest.mark.parametrize(("name", "millions"), [("llama-9m", 9), ("llama-60m", 58), ("llama-1b", 1340)])
 def test_presets_have_their_sizes(name, millions):
-    assert round(parameters(shape_of(name), 32128) / 1e6) == millions
+    assert round(model_spec(name, 32128, 256).parameters / 1e6) == millions

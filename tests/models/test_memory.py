@@ -3,14 +3,18 @@
 import json
 
 import pytest
+import torch
 
 from eftdist.cluster.hardware import Machine
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.engines.plan import Plan
+from eftdist.models.batch import MicroBatch
+from eftdist.models.spec import Pass
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
 from eftdist.train.job import configure, planned_model
+from tests.models.zoo import ZOO, spec_of
 
 DEEP = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "num_hidden_layers": 12}
 
@@ -32,3 +36,19 @@ def test_the_estimate_errs_high_on_a_real_run(cli, precision):
     assert small_peak < small_estimate and peak < estimate
     # What the rows add, so that slack in the interpreter's share cannot hide a shortfall in theirs.
     assert peak - small_peak < estimate - small_estimate < 2.5 * (peak - small_peak)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ZOO)
+def test_the_estimate_covers_what_a_pass_saves_on_a_card(card_arithmetic, kind, dtype):
+    spec, saved = spec_of(kind, vocabulary=16, seq_len=48), {}
+    model = spec.build(dtype, torch.device("cpu"), 0)
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()  # held, so that no address comes twice
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+        spec.loss(model, compiled=False, recompute=False)(MicroBatch(torch.ones(4, 48).long(), torch.arange(191)))
+    weights = {param.untyped_storage().data_ptr() for param in model.parameters()}
+    measured = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+    assert measured < spec.activation_bytes(Pass(4, "cuda", dtype.itemsize, False, False, True)) < 6 * measured
