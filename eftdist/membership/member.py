@@ -148,7 +148,11 @@ class Membership:
     def all_gather(self, offer: Note) -> list[Note]:
         """Among the founders, before the first turn."""
         self._report(offer=offer)
-        return self.next_note()["offers"]
+        note = self._wait(lambda: next((note for note in self._notes if "offers" in note), None))
+        assert note
+        with self._changed:
+            self._notes.remove(note)  # a resumed turn's decision may have come before it
+        return note["offers"]
 
     def post(self, turn: int, payload: bytes) -> None:
         for outbox in self._peers.values():
