@@ -61,7 +61,7 @@ def bucket_blocks(total: int, device_type: str) -> int:
 
 def split_by_weight(span: slice, weights: Sequence[float], count: int) -> list[slice]:
     """`count` consecutive slices of the items in `span`, of about equal weight, heaviest first."""
-    totals = [0.0, *accumulate(weights[span])]
+    totals = list(accumulate(weights[span], initial=0.0))
     cuts = [min(range(len(totals)), key=lambda i: abs(totals[i] - totals[-1] * k / count)) for k in range(count + 1)]
     runs = [slice(span.start + start, span.start + stop) for start, stop in pairwise(cuts)]
     return sorted(runs, key=lambda run: -sum(weights[run]))

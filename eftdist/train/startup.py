@@ -161,10 +161,10 @@ def start(job: Job, rank: Rank) -> Trainer | None:
     check_batch_fits(s.batch_size, world.size)
     keeper, lock = _claim_folder(job, world, s.resume or rank.restarted)
     writes = lock is not None
+    world.connect(job.machine.gpus)
     if all(world.gather(job.folder.finished())):
         reporter.note(job.folder.finished_note())
         return None
-    world.connect(job.machine.gpus)
     admission, saved = _find_start(job, rank, keeper)
     plan = _plan(job, world)
     _describe(job, plan, train_rows.count, reporter)
