@@ -12,6 +12,7 @@ from eftdist.errors import BadInput, unknown
 from eftdist.units import parse_bit_rate, parse_count, parse_duration, parse_number, parse_switch
 
 MAX_SEQ_LEN = 2**20
+MAX_TIMEOUT_DAYS = 20  # poll() takes 2³¹ milliseconds at most
 AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
 RULE_SETTINGS = ("opt", "rest_opt")
@@ -65,6 +66,15 @@ def _or_auto(parser: Parser) -> Parser:
             raise ValueError(f"{error}, or auto") from error
 
     return parse
+
+
+def _timeout(value: Any) -> float:
+    """Unlike a limit on a job, which Slurm counts in minutes, a timeout is in seconds everywhere."""
+    bare = re.fullmatch(r"\s*[\d.]+\s*", str(value))
+    seconds = _positive(parse_duration)(f"{value}s" if bare else value)
+    if seconds > MAX_TIMEOUT_DAYS * 86_400:
+        raise ValueError(f"at most {MAX_TIMEOUT_DAYS} days")
+    return seconds
 
 
 def _fraction(value: Any) -> float:
@@ -176,14 +186,14 @@ class Settings:
     stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and leave here; the schedule still runs to --steps.")
     time_limit: float | None = _restart(None, _positive(parse_duration), CALL, "TIME", "Save and leave after this long, such as 4h.")
     max_restarts: int = _restart(0, _count(0), CALL, "N", "Go on by itself after this many failures.")
-    rank_timeout: float = _restart(60, _positive(parse_duration), CALL, "TIME", "Seconds of silence after which a rank counts as lost.")
+    rank_timeout: float = _restart(60, _timeout, CALL, "SECONDS", "The silence after which a rank or node counts as lost; 5m works too.")
 
     nproc: int | None = _spread(None, _count(1, 256), CALL, "N", "Ranks on this node; by default one a GPU, or one.")
     nodes: int | None = _spread(None, _count(1, 2**16), CALL, "N", "Nodes in the run; Slurm's, or 1.")
     node_rank: int | None = _spread(None, _count(0), CALL, "R", "This node's number, from 0.")
     master_addr: str | None = _spread(None, _text, CALL, "HOST", "The address of node 0, or of `eftdist coordinate`.")
     master_port: int | None = _spread(None, _count(1, 65535), CALL, "PORT", "A free port on node 0; 29500 by default.")
-    join_timeout: float = _spread(900, _positive(parse_duration), CALL, "TIME", "Seconds to wait for the other nodes.")
+    join_timeout: float = _spread(900, _timeout, CALL, "SECONDS", "How long to wait for the other nodes; 1h works too.")
     exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote", "local"), MATH, "NAME", "auto, dense, onebit, vote, or local for slow links.")
     share: Any = _spread(None, _or_auto(_positive(parse_number)), CALL, "X|auto", "This node's part of each batch, against the others'; its ranks by default.")
     engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH, "NAME", "accelerate or deepspeed.")
