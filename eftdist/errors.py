@@ -40,10 +40,12 @@ class Rejoin(Failure):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
-    """The error for a mistyped name: it offers the nearest right one, or else all of them."""
+    """The error for a mistyped name: it offers a right one that is near, and lists them all where they are few."""
     names = list(known)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(names)}."
+    nearest = difflib.get_close_matches(name.lower()[:80], names, n=1, cutoff=0.6)
+    hints = [f"Did you mean {nearest[0]!r}?"] if nearest else []
+    hints += [f"Choose from {', '.join(names)}."] if not nearest or len(names) <= 12 else []
+    hint = " ".join(hints)
     return BadInput(f"unknown {kind} {name[:80]!r}. {hint}")
 
 
