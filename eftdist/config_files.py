@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ MAX_CONFIG_BYTES = 2**20
 _MAX_DEPTH = 8
 
 
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f"{key} is given twice")
+    return dict(pairs)
+
+
 class _Loader(yaml.BaseLoader):
     """Keeps every value as its text, for the setting's own parser. YAML would make 1e-3 a string, 010 eight, 4:00:00 a
     number and `no` false."""
@@ -22,9 +30,7 @@ class _Loader(yaml.BaseLoader):
         return None if node.style is None and node.value.lower() in ("", "~", "null", "none") else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
-        if len(set(keys)) < len(keys):
-            raise ValueError(f"{max(keys, key=keys.count)} is given twice")
+        _refuse_repeats([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
         return super().construct_mapping(node, deep)
 
 
@@ -44,7 +50,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
-        mapping = json.loads(content) if path.suffix.lower() == ".json" else yaml.load(content, _Loader)
+        is_json = path.suffix.lower() == ".json"
+        mapping = json.loads(content, object_pairs_hook=_refuse_repeats) if is_json else yaml.load(content, _Loader)
         _check_size(mapping, [MAX_CONFIG_BYTES])
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from error
