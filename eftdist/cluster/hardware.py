@@ -3,16 +3,12 @@
 import os
 import resource
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
-# Dense bf16 TFLOP/s with fp32 accumulation, from the makers' data sheets. The first name that matches counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250, "A100": 312,
-    "L40S": 362, "RTX 4090": 165, "RTX 3090": 71,
-}  # fmt: skip
+from eftdist.cluster.cards import Card, find_card, recognize
 
 
 @dataclass(frozen=True)
@@ -22,32 +18,44 @@ class Machine:
     memory: int  # bytes: of the smallest card, or of the host
     bf16: bool  # in hardware, on every card
     cores: int
-    peak_flops: float | None  # of one card
+    peak_flops: float | None  # of one card, in bf16
     host_memory: int = 0  # bytes; 0 where it is not known
+    fp32_flops: float | None = None
+    memory_bandwidth: float | None = None  # bytes a second, of one card
+    uuids: tuple[str, ...] = ()  # of the cards
 
     def peak(self, precision: str) -> float | None:
         """FLOP/s of one card in a run's precision, where that is known."""
-        return self.peak_flops
+        return self.fp32_flops if precision == "fp32" else self.peak_flops
+
+
+def _with_data_sheet(machine: Machine, card: Card) -> Machine:
+    return replace(
+        machine,
+        peak_flops=card.bf16_tflops and card.bf16_tflops * 1e12,
+        fp32_flops=card.fp32_tflops * 1e12,
+        memory_bandwidth=card.bandwidth_gb * 1e9,
+    )
 
 
 def probe() -> Machine:
-    cores = len(os.sched_getaffinity(0))
+    cores, host_memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
     if not torch.cuda.is_available():
-        return Machine(
-            0, f"CPU, {cores} cores", psutil.virtual_memory().total, False, cores, None, psutil.virtual_memory().total
-        )
+        return Machine(0, f"CPU, {cores} cores", host_memory, False, cores, None, host_memory)
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    peak = next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in cards[0].name), None)
-    bf16 = all(card.major >= 8 for card in cards)
-    return Machine(
-        len(cards),
-        cards[0].name,
-        min(card.total_memory for card in cards),
-        bf16,
-        cores,
-        peak,
-        psutil.virtual_memory().total,
-    )
+    name = " + ".join(dict.fromkeys(card.name for card in cards))  # cards of several kinds have no one peak
+    memory, bf16 = min(card.total_memory for card in cards), all(card.major >= 8 for card in cards)
+    uuids = tuple(str(card.uuid) for card in cards)
+    machine = Machine(len(cards), name, memory, bf16, cores, None, host_memory, uuids=uuids)
+    known = recognize(name)
+    return _with_data_sheet(machine, known) if known else machine
+
+
+def machine_with(short_name: str, gpus: int = 1) -> Machine:
+    """For planning: a machine that is not at hand, with cards such as `rtx4090`. Its host's memory is not known."""
+    card, cores = find_card(short_name), len(os.sched_getaffinity(0))
+    machine = Machine(gpus, card.name, card.memory_gb * 10**9, card.bf16_tflops is not None, cores, None)
+    return _with_data_sheet(machine, card)
 
 
 def core_flops() -> float:
