@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import eftdist
+from eftdist import processes
 from eftdist.cli import experiments, lab, models, terminal, training
 from eftdist.errors import Exit, Failure, gist
 
@@ -23,6 +24,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "scale": experiments.scale,
     "lab": lab.lab,
 }
+# Their results are files, so a lost terminal must not end them. What the others print is their result.
+_LONG_RUNNING = ("pretrain", "prepare", "sweep", "scale", "lab")
 for name, command in COMMANDS.items():
     app.command(name)(command)
 
@@ -35,6 +38,8 @@ def overview(
     if version or not context.invoked_subcommand:
         typer.echo(f"eftdist {eftdist.__version__}" if version else context.get_help())
         raise typer.Exit
+    if context.invoked_subcommand in _LONG_RUNNING:
+        processes.make_output_lossy()
 
 
 def run(arguments: list[str] | None = None) -> int:
