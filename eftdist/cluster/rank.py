@@ -1,6 +1,7 @@
 """The life of one rank's process: it meets the others, trains, and says how that ended."""
 
 import os
+import re
 import socket
 import sys
 import threading
@@ -8,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NoReturn
 
 import torch
@@ -23,13 +25,23 @@ from eftdist.errors import Exit, Failure, gist
 from eftdist.reporter import Reporter
 
 _LINGER = 2.5  # seconds that rank 0 keeps the store up after a failure, for the other nodes to read the cause
+# As the host's allocator, the driver, cuBLAS and cuDNN, and NCCL word it. Only torch's own allocator has a type for it.
+_NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_ALLOC_FAILED|Failed to CUDA (\w+ )?[cm]?alloc", re.I)
+
+
+class Evidence(IntEnum):
+    """Of a node's failures, the one that says most is reported."""
+
+    CAUSE = 0
+    VERDICT = 1  # names a rank that was lost
+    KNOCK_ON = 2  # only follows from another rank's trouble
 
 
 @dataclass(frozen=True)
 class ExitStatus:
     code: Exit
     message: str | None = None
-    knock_on: bool = False  # it only follows from another rank's trouble
+    evidence: Evidence = Evidence.CAUSE
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,11 @@ class Launch:
 
 
 def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def _lost_link(error: Exception) -> bool:
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error))
 
 
 def run_rank(
@@ -70,29 +86,35 @@ def run_rank(
 ) -> NoReturn:
     """Ends the process, without waiting on collectives that a lost rank has left hanging."""
     placement, reporter = launch.placement, Reporter() if local_rank else reporter
-    watchdog: Watchdog | None = None
     leaving = threading.Lock()
+
+    def lost(verdict: str) -> ExitStatus:
+        return ExitStatus(Exit.FAILED, verdict, Evidence.VERDICT)
+
+    watchdog = Watchdog(listener, lambda verdict: tell(lost(verdict))) if placement.ranks > 1 else None
 
     def leave(status: ExitStatus, announcement: str | None = None) -> NoReturn:
         leaving.acquire()  # the watchdog and the loop may both get here
+        if watchdog:
+            watchdog.stop()
         if watchdog and announcement:
             watchdog.announce(announcement)
         reporter.close()
         tell(status)
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
         time.sleep(_LINGER if status.message and placement.nodes > 1 and not placement.node + local_rank else 0)
         os._exit(status.code)
 
-    def lost(verdict: str) -> NoReturn:
-        leave(ExitStatus(Exit.FAILED, verdict, knock_on=True), verdict)
-
     try:
         rendezvous = meet(placement, local_rank, listener, launch.join_timeout, reporter)
-        world = World(rendezvous, placement, local_rank, launch.machine.gpus)
+        world = World(rendezvous, placement, local_rank, launch.machine)
+        if world.shares_cards and placement.local_ranks <= launch.machine.gpus:
+            reporter.warn("some ranks share a GPU, so all talk over gloo. CUDA_VISIBLE_DEVICES gives a node its own.")
         threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, launch.machine.cores // world.sharing_cores)))
         torch.set_num_threads(int(threads.split(",")[0]))
-        watchdog = Watchdog(rendezvous.store, world, launch.rank_timeout, lost)
+        if watchdog:
+            watchdog.watch(rendezvous, world, launch.rank_timeout, lambda verdict: leave(lost(verdict)))
         signals: list[int] = []
 
         def wants_pause() -> bool:
@@ -101,14 +123,18 @@ def run_rank(
         with processes.on_pause_signals(signals.append):
             code = launch.work(Rank(world, reporter, wants_pause, launch.restarted))
             world.gather(None)
-            watchdog.stop()
+            if watchdog:
+                watchdog.stop()
             world.sum(0)  # rank 0 holds the store, so it leaves only when nobody needs that
             leave(ExitStatus(code))
     except Failure as error:  # every rank raises these alike
         leave(ExitStatus(error.code, str(error)))
     except Exception as error:
-        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error)):
-            lost((watchdog and watchdog.explain()) or f"the connection between ranks failed: {gist(error)}")
+        if _lost_link(error) and not _out_of_memory(error):
+            if watchdog:
+                watchdog.await_verdict()
+            message = f"the connection between ranks failed: {gist(error)}"
+            leave(ExitStatus(Exit.FAILED, message, Evidence.KNOCK_ON), message)
         if not _out_of_memory(error) and not isinstance(error, OSError):
             traceback.print_exc()  # a fault of ours
         message = launch.out_of_memory_hint if _out_of_memory(error) else f"{type(error).__name__}: {gist(error)}"

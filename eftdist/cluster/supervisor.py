@@ -16,13 +16,14 @@ from multiprocessing.process import BaseProcess
 import psutil
 
 from eftdist import processes
-from eftdist.cluster.rank import ExitStatus, Launch, run_rank
+from eftdist.cluster.rank import Evidence, ExitStatus, Launch, run_rank
 from eftdist.cluster.rendezvous import reserve_port
+from eftdist.cluster.watchdog import VERDICT_SECONDS
 from eftdist.errors import Exit
 from eftdist.reporter import Reporter
 
 _POLL = 0.2  # seconds
-_TO_TELL_OTHER_NODES = 6  # seconds that the surviving ranks get, to find and announce the cause
+_TO_TELL_OTHER_NODES = VERDICT_SECONDS  # what the surviving ranks get, to find and announce the cause
 _RESTART_PAUSE = 8  # seconds, for the other nodes to give up the old meeting
 
 
@@ -84,7 +85,8 @@ class _Attempt:
             return ExitStatus(Exit.PAUSED, "stopped without a new checkpoint")
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = "; if memory ran out, lower --micro-batch-size" if code == -signal.SIGKILL else ""
-        return ExitStatus(Exit.FAILED, f"{self._name(index)} {cause}{hint}")
+        evidence = Evidence.KNOCK_ON if code == -signal.SIGABRT else Evidence.CAUSE  # NCCL aborts when a peer is lost
+        return ExitStatus(Exit.FAILED, f"{self._name(index)} {cause}{hint}", evidence)
 
     def status(self) -> ExitStatus:
         deadline = float("inf")
@@ -102,7 +104,7 @@ class _Attempt:
             rank.kill()
             rank.join()
         troubles = [status for status in self._statuses.values() if status.message]
-        return min(troubles, key=lambda status: status.knock_on) if troubles else self._statuses[0]
+        return min(troubles, key=lambda status: status.evidence) if troubles else self._statuses[0]
 
 
 def supervise(launch: Launch, reporter: Reporter) -> ExitStatus:
@@ -114,7 +116,7 @@ def supervise(launch: Launch, reporter: Reporter) -> ExitStatus:
         reporter.close()
         if status.code != Exit.FAILED or attempt.pausing or restart == restarts:
             break
-        reporter.warn(f"{status.message}. Restart {restart + 1} of {restarts}.")
+        reporter.warn(f"{str(status.message).rstrip('.')}. Restart {restart + 1} of {restarts}.")
         time.sleep(_RESTART_PAUSE * (launch.placement.nodes > 1))
         launch = replace(launch, restarted=True)
     return status

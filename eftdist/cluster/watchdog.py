@@ -1,77 +1,207 @@
-"""Notices a rank that is dead or frozen, and names it. The others would otherwise wait in a collective."""
+"""Notices a rank that is dead or frozen, and names it. The others would otherwise wait in a collective.
+
+Each rank forks a monitor, which launches no kernels. Threads would not do: Inductor's launcher holds the GIL while it
+waits for room in the card's queue, so a stalled peer would silence them, and the wrong rank would be blamed.
+"""
 
 import contextlib
+import multiprocessing
+import os
+import signal
+import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from multiprocessing.connection import Connection
 
+import psutil
+import torch.distributed as dist
+
+from eftdist import processes
+from eftdist.cluster.rendezvous import Rendezvous, StoreAddress
 from eftdist.cluster.world import World
 
 _TICK = 1.0  # seconds
 _SURELY_SILENT = 3  # ticks, once a connection has broken
+_SURELY_DEAD = _SURELY_SILENT + 1  # later, since NCCL aborts a rank for the loss of another node
+_TO_LEAVE = 3  # ticks that a rank gets to act on a verdict
+VERDICT_SECONDS = (_SURELY_DEAD + 3) * _TICK  # the longest that a broken connection goes unexplained
+
+
+@dataclass(frozen=True)
+class _Watch:
+    store: StoreAddress
+    rank: int
+    names: list[str]  # of all ranks
+    leaders: list[int]  # each node's first rank
+    pids: dict[int, int]  # of this node's ranks
+    timeout: float
+
+
+def _in_background(task: Callable[[], object]) -> threading.Thread:
+    """Any call to the store blocks while its host is frozen, and raises once that is gone."""
+
+    def run() -> None:
+        with contextlib.suppress(RuntimeError, EOFError, OSError):
+            task()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
+
+
+def _process_status(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_ZOMBIE
+
+
+class _Monitor:
+    """The kernel tells it of its own node's ranks. Between nodes there is one round trip a tick: each leader adds 1
+    to its count in the store, and rank 0 takes it away again, so a count that grows means that rank 0 is silent.
+
+    Silence is measured in the monitor's own ticks, so that suspending the whole run (Ctrl-Z) accuses nobody."""
+
+    def __init__(self, watch: _Watch, rank: Connection) -> None:
+        self._watch, self._rank = watch, rank
+        self._silence: Counter[int] = Counter()  # ticks, by rank
+        self._beat_silence: dict[int, int] = {}  # the same, as the last beat found it
+        self._since_beat = 0
+        self._alarm = threading.Event()  # a connection has broken somewhere
+        self._decided = threading.Event()
+        self._verdict = ""
+
+    @cached_property
+    def _store(self) -> dist.Store:
+        """Opened early: connecting looks up a host's name, which can take longer than an announcement may."""
+        return self._watch.store.connect()
+
+    def verdict(self) -> str:
+        """Waits until a rank is lost, or another has announced why the run ends."""
+        watch = self._watch
+        beats = len(watch.leaders) > 1 and watch.rank in watch.leaders
+        for task in (lambda: self._store, self._await_verdict, self._await_alarm, *[self._beat] * beats):
+            _in_background(task)
+        while not self._decided.wait(_TICK):
+            self._since_beat += beats
+            if accusation := self._accusation():
+                _in_background(lambda: self._decide(_announce(self._store, accusation))).join(_TICK)
+                self._decide(accusation)
+        return self._verdict
+
+    def _decide(self, verdict: str) -> None:
+        self._verdict = self._verdict or verdict
+        self._decided.set()
+
+    def _await_verdict(self) -> None:
+        store = self._watch.store.connect(timedelta(days=1))
+        while not self._decided.is_set():
+            with contextlib.suppress(dist.DistStoreError):  # the day is over
+                self._decide(store.get("verdict").decode())
+
+    def _await_alarm(self) -> None:
+        self._rank.recv()
+        self._raise_alarm()
+
+    def _raise_alarm(self) -> None:
+        if not self._alarm.is_set():
+            self._alarm.set()
+            _in_background(lambda: self._store.set("alarm", ""))
+
+    def _beat(self) -> None:
+        try:
+            store = self._watch.store.connect()
+            while True:
+                self._beat_silence = self._send_beat(store) if self._watch.rank else self._take_beats(store)
+                self._since_beat = 0
+                time.sleep(_TICK)
+        finally:
+            self._alarm.set()  # the store is gone
+
+    def _send_beat(self, store: dist.Store) -> dict[int, int]:
+        return {0: store.add(f"beat/{self._watch.rank}", 1) - 1}
+
+    def _take_beats(self, store: dist.Store) -> dict[int, int]:
+        if store.check(["alarm"]):
+            self._alarm.set()
+        silence = {}
+        for leader in self._watch.leaders[1:]:
+            beats = store.add(f"beat/{leader}", 0)
+            store.add(f"beat/{leader}", -beats)
+            silence[leader] = 0 if beats else self._beat_silence.get(leader, 0) + 1
+        return silence
+
+    def _accusation(self) -> str | None:
+        limit = _SURELY_SILENT if self._alarm.is_set() else max(self._watch.timeout / _TICK, _SURELY_SILENT)
+        # Where the store does not answer, rank 0 is out of reach.
+        silences = [*self._beat_silence.items(), (0, self._since_beat)]
+        suspects = [(ticks, rank) for rank, ticks in silences if ticks >= limit]
+        for rank, pid in self._watch.pids.items():
+            status = _process_status(pid)
+            dead = status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+            frozen = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            self._silence[rank] = (self._silence[rank] + 1) * (dead or frozen)
+            if dead:
+                self._raise_alarm()
+            if self._silence[rank] >= (_SURELY_DEAD if dead else limit):
+                suspects.append((self._silence[rank], rank))
+        if not suspects:
+            return None
+        ticks, rank = max(suspects)
+        return f"lost {self._watch.names[rank]}: it is dead, frozen or cut off, and was silent for {ticks} s"
+
+
+def _announce(store: dist.Store, verdict: str) -> str:
+    """The first verdict stands."""
+    return store.compare_set("verdict", "", verdict).decode()
+
+
+def _monitor(rank: Connection, listener: socket.socket | None, speak_for_rank: Callable[[str], None]) -> None:
+    for number in processes.PAUSE_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # they come to the whole process group, and the rank has yet to save
+    if listener:
+        listener.close()
+    parent = os.getppid()
+    verdict = _Monitor(rank.recv(), rank).verdict()
+    rank.send(verdict)
+    time.sleep(_TO_LEAVE * _TICK)  # a rank that leaves ends this process
+    speak_for_rank(verdict)
+    os.kill(parent, signal.SIGKILL)
 
 
 class Watchdog:
-    """Every rank counts up in the store, and watches the others' counts. Silence is measured in this process's own
-    ticks, so that suspending the whole run (Ctrl-Z) accuses nobody."""
+    """A rank's end of its monitor. Make it before the rank starts threads or grows, since it forks."""
 
-    def __init__(self, store: Any, world: World, seconds: float, give_up: Callable[[str], None]) -> None:
-        self._world, self._give_up, self._limit = world, give_up, max(seconds / _TICK, _SURELY_SILENT)
-        self._store = store.clone()
-        self._keys = [f"beat/{rank}" for rank in range(world.size)]
-        self._store.add(self._keys[world.rank], 1)
-        self._beats: list[bytes] = [b""] * world.size
-        self._silence = [0] * world.size
-        self._verdict: str | None = None
-        self._stopped = threading.Event()
-        for task in (self._beat, self._watch) if world.size > 1 else ():
-            threading.Thread(target=task, daemon=True).start()
+    def __init__(self, listener: socket.socket | None, speak_for_rank: Callable[[str], None]) -> None:
+        """The monitor calls `speak_for_rank` with the verdict, before it kills a rank that cannot leave by itself."""
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = processes.start(_monitor, theirs, listener, speak_for_rank, cuda=False)
+        theirs.close()
+        self._store: dist.Store | None = None
 
-    def _beat(self) -> None:
-        """Apart from `_watch`, because any of these calls blocks while the store's host is frozen."""
-        with contextlib.suppress(RuntimeError):  # the store is gone, which `_watch` sees as silence
-            while not self._stopped.wait(_TICK / 3):
-                self._store.add(self._keys[self._world.rank], 1)
-                if self._store.check(["verdict"]):
-                    self._verdict = self._store.get("verdict").decode()
-                if self._store.check(self._keys):
-                    self._beats = self._store.multi_get(self._keys)
-
-    def _watch(self) -> None:
-        before = self._beats
-        while not self._stopped.wait(_TICK):
-            now = self._beats
-            self._silence = [(ticks + 1) * (a == b) for ticks, a, b in zip(self._silence, before, now, strict=True)]
-            before = now
-            if verdict := self._verdict or self._accuse(self._limit):
-                self._give_up(verdict)
-
-    def _accuse(self, ticks: float) -> str | None:
-        longest = max(self._silence)
-        if longest < ticks:
-            return None
-        # Where even this rank's own count stands still, it is the store that is out of reach, and rank 0 with it.
-        silent = [0] if self._silence[self._world.rank] == longest else [self._silence.index(longest)]
-        return f"lost {self._world.name(silent[0])}: it is dead, frozen or cut off, and was silent for {longest} s"
+    def watch(self, rendezvous: Rendezvous, world: World, timeout: float, give_up: Callable[[str], None]) -> None:
+        self._store = rendezvous.store.clone()
+        names = [world.name(rank) for rank in range(world.size)]
+        self._pipe.send(_Watch(rendezvous.store_address, world.rank, names, world.leaders, world.local_pids(), timeout))
+        _in_background(lambda: give_up(self._pipe.recv()))
 
     def announce(self, verdict: str) -> None:
         """Tells the other nodes why the run ends, unless somebody has. It doesn't wait on a store that is frozen."""
+        if store := self._store:
+            _in_background(lambda: _announce(store, verdict)).join(_TICK)
 
-        def tell() -> None:
-            with contextlib.suppress(RuntimeError):
-                self._store.compare_set("verdict", "", verdict)
-
-        messenger = threading.Thread(target=tell, daemon=True)
-        messenger.start()
-        messenger.join(_TICK)
-
-    def explain(self) -> str | None:
-        """After a broken connection: who went away, once that shows."""
-        deadline = time.monotonic() + (_SURELY_SILENT + 2) * _TICK
-        while time.monotonic() < deadline and not (self._verdict or self._accuse(_SURELY_SILENT)):
-            time.sleep(_TICK / 10)
-        return self._verdict or self._accuse(_SURELY_SILENT)
+    def await_verdict(self) -> None:
+        """After a broken connection. It returns only if nobody turns out to be lost."""
+        if self._store:
+            with contextlib.suppress(OSError):  # the monitor has been stopped
+                self._pipe.send("alarm")
+                time.sleep(VERDICT_SECONDS)
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._process.kill()
+        self._process.join()

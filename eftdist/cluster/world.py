@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from eftdist.cluster.addresses import choose_interface
+from eftdist.cluster.hardware import Machine
 from eftdist.cluster.placement import Placement
-from eftdist.cluster.rendezvous import Rendezvous, choose_interface
+from eftdist.cluster.rendezvous import Rendezvous
 
 # For a rank that is alive but stuck. One that is dead or frozen is noticed sooner, by the watchdog.
 STUCK_AFTER = timedelta(minutes=30)
@@ -39,21 +41,27 @@ class StoreGather:
 
 
 class World:
-    def __init__(self, rendezvous: Rendezvous, placement: Placement, local_rank: int, gpus: int) -> None:
+    def __init__(self, rendezvous: Rendezvous, placement: Placement, local_rank: int, machine: Machine) -> None:
         self._rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
         self.local_rank, self.local_ranks = local_rank, placement.local_ranks
         self.gather = self.store_gather("main").gather
+        # Nodes may be one machine, and machines cloned from one image may have one name.
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
         own = {
             "host": socket.gethostname(),
             "first": rendezvous.rank - local_rank,
-            "has_card": 0 < self.local_ranks <= gpus,
+            "card": kernel + machine.uuids[local_rank % machine.gpus] if machine.uuids else None,
+            "cores": [kernel, sorted(os.sched_getaffinity(0))],
+            "pid": os.getpid(),
+            "pid_namespace": [kernel, Path("/proc/self/ns/pid").stat().st_ino],
         }
-        # Nodes may be one machine, and machines cloned from one image may have one name.
-        own["cores"] = [Path("/proc/sys/kernel/random/boot_id").read_text(), sorted(os.sched_getaffinity(0))]
         self._members = self.gather(own)
         self.sharing_cores = sum(member["cores"] == own["cores"] for member in self._members)
-        self._firsts = sorted({member["first"] for member in self._members})
-        self.nodes = len(self._firsts)
+        self.leaders = sorted({member["first"] for member in self._members})  # each node's first rank
+        self.nodes = len(self.leaders)
+        cards = [member["card"] for member in self._members if member["card"]]
+        self.shares_cards = len(set(cards)) < len(cards)
+        self.backend = "nccl" if len(set(cards)) == self.size else "gloo"  # NCCL needs a card for each rank
         self._hosts: Any = None
 
     def store_gather(self, topic: str) -> StoreGather:
@@ -63,13 +71,22 @@ class World:
         return f"rank {rank} on node {self.node_of(rank)}, {self._members[rank]['host']}"
 
     def node_of(self, rank: int) -> int:
-        return self._firsts.index(self._members[rank]["first"])
+        return self.leaders.index(self._members[rank]["first"])
+
+    def local_pids(self) -> dict[int, int]:
+        """By rank: the processes of this node's ranks, as far as this one can see them."""
+        own = self._members[self.rank]
+        return {
+            rank: member["pid"]
+            for rank, member in enumerate(self._members)
+            if (member["first"], member["pid_namespace"]) == (own["first"], own["pid_namespace"])
+        }
 
     @property
     def ranks_per_node(self) -> int:
         """For pooling gradients within a node first: 1 unless there are several nodes, all of one size."""
         each = self.size // self.nodes
-        return each if self.nodes > 1 and self._firsts == list(range(0, self.size, each)) else 1
+        return each if self.nodes > 1 and self.leaders == list(range(0, self.size, each)) else 1
 
     def connect(self, gpus: int) -> None:
         """Starts torch.distributed: NCCL where every rank has a card to itself, and else gloo."""
@@ -80,10 +97,9 @@ class World:
         os.environ.setdefault("MASTER_PORT", "0")
         if gpus:
             torch.cuda.set_device(self.local_rank % gpus)
-        backend = "nccl" if all(member["has_card"] for member in self._members) else "gloo"
         store = dist.PrefixStore("group", self._rendezvous.store)
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=STUCK_AFTER)
-        self._hosts = dist.new_group(backend="gloo", timeout=STUCK_AFTER) if backend == "nccl" else None
+        dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size, timeout=STUCK_AFTER)
+        self._hosts = dist.new_group(backend="gloo", timeout=STUCK_AFTER) if self.backend == "nccl" else None
 
     def start_sum(self, values: list[float]) -> Callable[[], list[float]]:
         """Starts summing over the ranks; call what it gives for the result."""

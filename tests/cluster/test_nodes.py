@@ -83,6 +83,19 @@ def test_a_signal_to_one_node_pauses_all(cli):
     assert first.wait(75).splitlines()[-1] == second.wait(75).splitlines()[-1]
 
 
+def test_max_restarts_on_two_nodes_with_two_ranks_each(cli):
+    line = f"{TINY} --steps 40 --save-every 2 --exchange onebit --nproc 2"
+    for node in nodes(cli, line, "--out calm0", "--out calm1"):
+        node.wait()
+    first, second = nodes(cli, f"{line} --max-restarts 1", "--out a", "--out b")
+    first.until(lambda: len(cli.metrics("a")) > 6)
+    second.ranks()[1].kill()
+    outputs = [first.wait(), second.wait()]
+    assert "lost rank 3 on node 1" in outputs[0] and "killed by SIGKILL" in outputs[1]
+    assert all("Restart 1 of 1" in output and "Resuming after step" in output for output in outputs)
+    assert cli.weights("a") == cli.weights("b") == cli.weights("calm0") and cli.losses("a") == cli.losses("calm0")
+
+
 def link_bytes(cli, name, flags, rate=None):
     """By the kernel, and by `wire_bytes`: what node 1 sends in a step."""
     shape = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "num_hidden_layers": 2}

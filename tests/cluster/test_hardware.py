@@ -1,0 +1,78 @@
+"""Cards as the driver describes them, with no card."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from eftdist.cluster import hardware
+from eftdist.cluster.cards import CARDS
+from eftdist.cluster.placement import Placement
+from eftdist.cluster.rendezvous import Rendezvous, StoreAddress
+from eftdist.cluster.world import World
+from eftdist.errors import BadInput
+
+
+def probe(monkeypatch, *names):
+    cards = [SimpleNamespace(name=name, total_memory=2**33, major=8, uuid=f"GPU-{i}") for i, name in enumerate(names)]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    return hardware.probe()
+
+
+@pytest.mark.parametrize(
+    ("names", "bf16", "fp32"),
+    [
+        (["NVIDIA A100-SXM4-40GB"] * 2, 312e12, 19.5e12),
+        (["NVIDIA H100 80GB HBM3"], 989e12, 67e12),
+        (["NVIDIA H100 PCIe"], 756e12, 51e12),
+        (["NVIDIA GeForce RTX 4090"], 165e12, 82.6e12),
+        (["Tesla T4"], None, 8.1e12),
+        (["NVIDIA RTX A1000"], None, None),
+        (["NVIDIA GeForce RTX 4090 Laptop GPU"], None, None),
+        (["NVIDIA A100-SXM4-40GB MIG 1g.5gb"], None, None),
+        (["NVIDIA GeForce RTX 4090", "NVIDIA GeForce RTX 3060"], None, None),
+    ],
+)
+def test_a_peak_is_the_whole_cards_in_the_runs_precision(monkeypatch, names, bf16, fp32):
+    machine = probe(monkeypatch, *names)
+    assert [machine.peak(name) for name in ("bf16", "bf16-pure", "fp32")] == pytest.approx([bf16, bf16, fp32])
+    assert len(set(machine.uuids)) == len(names)
+
+
+def test_a_machine_is_planned_from_a_short_name():
+    machine = hardware.machine_with("rtx4090", gpus=2)
+    assert (machine.gpus, machine.memory, machine.bf16, machine.memory_bandwidth) == (2, 24e9, True, 1008e9)
+    assert hardware.machine_with("GeForce RTX 4090", 2) == hardware.machine_with("4090", 2) == machine
+    assert not hardware.machine_with("t4").bf16
+    assert [hardware.machine_with(key).name for key in CARDS] == [card.name for card in CARDS.values()]
+    with pytest.raises(BadInput, match="unknown GPU 'rtx409'"):
+        hardware.machine_with("rtx409")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "backend"),
+    [
+        ([(2, "ab")], "nccl"),
+        ([(1, "a"), (1, "b")], "nccl"),
+        ([(1, "ab"), (1, "ab")], "gloo"),  # two nodes on one machine, each of which counts enough cards
+        ([(2, "a")], "gloo"),
+        ([(2, "")], "gloo"),
+    ],
+)
+def test_nccl_needs_a_card_for_each_rank(nodes, backend):
+    server = dist.HashStore()
+    places = [(node, local) for node, (ranks, _) in enumerate(nodes) for local in range(ranks)]
+
+    def join(rank):
+        (node, local), address = places[rank], StoreAddress("", 0)
+        ranks, uuids = nodes[node]
+        machine = hardware.Machine(len(uuids), "card", 1, True, 1, None, uuids=tuple(uuids))
+        rendezvous = Rendezvous(server, rank, len(places), "", address)
+        return World(rendezvous, Placement(len(nodes), node, ranks, "", 0), local, machine).backend
+
+    with ThreadPoolExecutor(len(places)) as pool:
+        assert set(pool.map(join, range(len(places)))) == {backend}
