@@ -16,12 +16,16 @@ def matching_columns(columns: Sequence[str], wanted: str) -> list[str]:
     return exact or [name for name in columns if name.strip().casefold() == wanted.casefold()]
 
 
+def no_such_column(columns: Sequence[str], wanted: str) -> str:
+    listed = ", ".join(repr(name[:40]) for name in columns[:20]) or "none"
+    problem = "several columns" if matching_columns(columns, wanted) else "no column"
+    return f"{problem} named {wanted!r}; its columns are {listed}. Choose one with --text-column."
+
+
 def find_column(columns: Sequence[str], wanted: str) -> str:
     matches = matching_columns(columns, wanted)
     if len(matches) != 1:
-        listed = ", ".join(repr(name[:40]) for name in columns[:20]) or "none"
-        problem = "several columns" if matches else "no column"
-        raise ValueError(f"{problem} named {wanted!r}; its columns are {listed}. Choose one with --text-column.")
+        raise ValueError(no_such_column(columns, wanted))
     return matches[0]
 
 

@@ -60,6 +60,7 @@ FILES = {
     "nan.jsonl": LINES.replace('"x"', "NaN").encode(),
     "title.csv": b"Stories, 2024;\n;\n" + as_csv(";")[3:],
     "title-and-no-gap.csv": b"Stories\n" + as_csv(",")[3:],
+    "gap.csv": b";;\ntext\n" + "\n".join('"' + text.replace('"', '""') + '"' for text in DOCUMENTS).encode(),
     "sep.csv": b"sep=|\r\n" + as_csv("|")[3:],
     "joined.csv": as_csv(",").replace(b"1,NA", b"id,Text\r\n1,NA"),
 }
@@ -103,6 +104,8 @@ DAMAGED = {
     "wide.txt": ("text".encode("utf-16-le"), "not UTF-8"),
     "deep.json": (b"[" * 100_000, "nested more than 500 deep"),
     "broken.json": (b'[\n"a",\n"b"\n"c"\n]', "line 4: not valid JSON"),
+    "nan.json": (b'[{"text": "a", "score": NaN}]', "NaN and Infinity are read only in JSON lines"),
+    "two-headers.csv": (b"Details,,Values\nid,text,score\n1,a,2", "'Details'.*If line 2 is the header"),
     "two.json": (b'["a"]\n["b"]', "line 2: not valid JSON"),
     "half.json": (rb'["\ud83d\u00e9"]', "line 1: .*half of a surrogate pair"),
     "other-half.json": (rb'["\ude00"]', "line 1: .*half of a surrogate pair"),
@@ -171,7 +174,7 @@ BOOK = "A ferry left the quay at\ndawn.\n \n\nBy noon the wind had turned\nwest.
 )
 def test_the_documents_of_a_text_file(tmp_path, unit, documents):
     heard = Heard()
-    write(tmp_path, {"a.txt": BOOK.replace("\n", "\r\n"), "b.md": "# Title\n\nbody\n"})
+    write(tmp_path, {"a.txt": BOOK.replace("\n", "\r\n"), "b.md": "# Title\n\nbody\n  \n"})
     assert read(tmp_path, reporter=heard, txt_documents=unit) == [*documents, "# Title\n\nbody"]
     assert ["--txt-documents" in text for text in heard.warnings] == [True] * (unit == "line")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, tee
 from typing import IO
 
-from eftdist.data.documents import MASK, MAX_DOCUMENT, find_column, matching_columns
+from eftdist.data.documents import MASK, MAX_DOCUMENT, find_column, matching_columns, no_such_column
 from eftdist.data.local.text_files import Records, lines
 
 _TITLE_LINES = 30  # the most that may stand above the header
@@ -52,13 +52,15 @@ def _find_header(source: Iterator[str], column: str, delimiters: str) -> Header 
             candidates.append(as_header(text, number, delimiters))
             if matching_columns(candidates[-1].names, column) and _is_title(above, candidates[-1]):
                 return candidates[-1]
-        above.append(text)
+        above.append(text if text.strip(" \n,;\t") else "")
         if len(candidates) > _TITLE_LINES:
             break
-    if candidates:
-        tables = [each for each in candidates if _filled(each.names) > 1 and not matching_columns(each.names, column)]
-        find_column((tables or candidates)[0].names, column)  # raises, with the columns that there are
-    return None
+    if not candidates:
+        return None
+    shown = next((each for each in candidates if _filled(each.names) > 1), candidates[0])
+    below = next((each for each in candidates if matching_columns(each.names, column)), None)
+    advice = f" If line {below.line} is the header, remove the lines above it." if below else ""
+    raise ValueError(no_such_column(candidates[0].names if shown is below else shown.names, column) + advice)
 
 
 def quoted_rows(source: Iterator[str], header: Header, line: int) -> Iterator[tuple[int, list[str]]]:

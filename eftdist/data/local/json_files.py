@@ -53,7 +53,8 @@ def _events(start: str, file: IO[str], line: int, array: bool) -> Iterator[tuple
         parser.close()
     except ijson.JSONError as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise ValueError(f"line {line}: not valid JSON ({cause.splitlines()[0].rstrip('.')})") from error
+        advice = ". NaN and Infinity are read only in JSON lines." if re.search("NaN|Infinity", cause) else ""
+        raise ValueError(f"line {line}: not valid JSON ({cause.splitlines()[0].rstrip('.')}){advice}") from error
     yield from ((line, event, value) for event, value in events)
 
 

@@ -34,7 +34,7 @@ def _joined(numbered: Iterable[tuple[int, str]]) -> Records:
         if length > MAX_DOCUMENT + 1:
             raise ValueError(f"line {first}: {TOO_LONG}. Split the file, or choose another --txt-documents.")
         kept.append(line)
-    yield f"line {first}", "".join(kept).strip("\n")
+    yield f"line {first}", "".join(kept).lstrip("\n").rstrip()
 
 
 def text_records(file: IO[str], unit: str) -> Records:
