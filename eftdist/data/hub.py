@@ -99,6 +99,8 @@ def ask(what: str, question: Callable[[], Answer], reporter: Reporter | None = N
                 f"{what} is not a local path, and the hub does not offer it (HTTP {status}). "
                 f"Check the name, or `hf auth login` if it is private. {OFFLINE_WAYS}"
             ) from error
+        if isinstance(error, OSError) and error.filename:
+            raise BadInput(f"cannot ask the hub for {what}: {explain(error)}") from error
         raise BadInput(f"cannot reach the hub for {what} ({gist(error)[:100]}). {OFFLINE_WAYS}") from error
 
 

@@ -159,3 +159,9 @@ def test_a_slow_answer_is_waited_for(monkeypatch):
     told = threading.Event()
     reporter = SimpleNamespace(note=lambda text: told.set())
     assert client.ask("a data set", lambda: told.wait(30), reporter) is True
+
+
+def test_an_unusable_home_is_not_blamed_on_the_network(tmp_path):
+    (tmp_path / "home").touch()
+    with pytest.raises(Failure, match=r"cannot ask the hub.*HF_HOME"):
+        client.ask("a tokenizer", (tmp_path / "home/token").read_text)
