@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eftdist.config.settings import FIELDS, flag
+from eftdist.config.settings import FIELDS, UNLISTED, flag
 from eftdist.units import parse_switch
 
 Config = Annotated[
@@ -21,15 +21,17 @@ def _parameter(name: str, show_default: bool) -> inspect.Parameter:
     about, default = setting.metadata, setting.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default or "")
     style = {
-        "help": about["help"],
+        "help": about["help"] + (f" [dim]Default: {shown}.[/]" if show_default and shown else ""),
         "rich_help_panel": about["group"],
-        "show_default": (show_default and shown) or False,
+        "show_default": False,
+        "hidden": about["help"] == UNLISTED,
     }
     kind: Any
     if about["parse"] is parse_switch:
-        kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", **style)
+        kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", metavar="", **style)
     else:
-        kind, option = str | None, typer.Option(None, flag(name), metavar=about["metavar"], **style)
+        kind = list[str] | None if name == "data" else str | None
+        option = typer.Option(None, flag(name), metavar=about["metavar"], **style)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 
 

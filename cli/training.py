@@ -10,6 +10,7 @@ from eftdist.cli import terminal
 from eftdist.cli.options import Config, with_settings
 from eftdist.cli.view import View
 from eftdist.config.settings import FIELDS, parse
+from eftdist.errors import BadInput
 from eftdist.units import counted, show_count
 
 DATA_FLAGS = [name for name, setting in FIELDS.items() if setting.metadata["group"] == "Data"]
@@ -20,7 +21,7 @@ def pretrain(
     flags: dict[str, Any],
     config: Config = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the sizes, and train nothing.", rich_help_panel="Main")
+        bool, typer.Option("--dry-run", metavar="", help="Print the sizes, and train nothing.", rich_help_panel="Main")
     ] = False,
 ) -> None:
     """Pretrain a Llama, on one GPU, on many, or across nodes."""
@@ -53,14 +54,17 @@ def prepare(
 ) -> None:
     """Tokenize as much of a corpus as a run needs."""
     values = parse(flags)
-    from eftdist.config.overrides import data_request, data_settings
+    from eftdist.config.overrides import data_requests, data_settings
     from eftdist.data import cache
 
-    request = data_request(data_settings(config, values))
-    with View() as view:
-        store = cache.prepare(request, view, out)
-    train = store.splits["train"]
-    terminal.say(
-        f"{store.folder} holds {counted(store.rows('train'), 'training row')} ({show_count(train.tokens)} tokens"
-        f"{', the whole source' if train.complete else ''}) and {counted(store.rows('validation'), 'validation row')}."
-    )
+    requests = data_requests(data_settings(config, values))
+    if out and len(requests) > 1:
+        raise BadInput("--out holds one source. Prepare each by itself, and give pretrain all the folders.")
+    for request in requests:
+        with View() as view:
+            store = cache.prepare(request, view, out)
+        train, rows = store.splits["train"], counted(store.rows("train"), "training row")
+        terminal.say(
+            f"{store.folder} holds {rows} ({show_count(train.tokens)} tokens"
+            f"{', the whole source' * train.complete}) and {counted(store.rows('validation'), 'validation row')}."
+        )

@@ -1,7 +1,18 @@
-"""Pretraining with sharded momentum and one bit a parameter on the wire.
+"""Pretraining with sharded momentum and signs on the wire.
 
-The public library is `eftdist.optim` and `eftdist.exchange`. Everything else serves the command line and may change.
+The public library is `pretrain`, `load_run`, `eftdist.optim` and `eftdist.exchange`. Everything else serves the
+command line and may change.
 """
 
-__version__ = "0.1.0"
-__all__ = ["__version__"]
+import importlib
+from typing import Any
+
+__version__ = "0.2.0"
+__all__ = ["__version__", "load_run", "pretrain"]
+
+
+def __getattr__(name: str) -> Any:
+    """Late, because they import torch and `--help` must not."""
+    if name not in __all__:
+        raise AttributeError(f"module 'eftdist' has no attribute {name!r}")
+    return getattr(importlib.import_module("eftdist.api"), name)

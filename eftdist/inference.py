@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from eftdist.checkpoint.format import find_weights
+from eftdist.checkpoint.format import MANIFEST, find_weights, newest_manifest, read_manifest
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster import hardware
-from eftdist.config.overrides import data_request, data_settings
+from eftdist.config.overrides import data_requests, data_settings, sources
 from eftdist.config_files import read_mapping
-from eftdist.data.cache import prepare
+from eftdist.data.cache import default_cache_dir, prepare
+from eftdist.data.position import trained_on
 from eftdist.data.rows import Rows
 from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
@@ -22,6 +23,8 @@ from eftdist.models.shapes import find_model
 from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher, summed_loss
+from eftdist.train.branch import position_of
+from eftdist.units import counted
 
 _PASS_TOKENS = 4096
 _GREEDY_UP_TO = 1e-6  # a temperature; dividing by a far lower one overflows
@@ -48,6 +51,20 @@ def _predicted_bytes(rows: Rows, tokenizer: Tokenizer) -> int:
     return total
 
 
+def _warn_of_trained_rows(rows: Rows, folder: Path, stored: dict[str, Any], reporter: Reporter) -> None:
+    manifest = (
+        read_manifest(folder) if (folder / MANIFEST).exists() else newest_manifest(RunFolder(folder.parent).checkpoints)
+    )
+    if not manifest:
+        return
+    cache = Path(stored.get("cache_dir") or default_cache_dir())
+    folders = [*map(Path, sources(stored.get("data", []))), *cache.glob("*")]
+    if seen := trained_on(rows, position_of(manifest), folders):
+        reporter.warn(
+            f"the run trained on at least {seen:,} of these {counted(rows.count, 'row')}, so they score too well"
+        )
+
+
 def evaluate(path: Path, flags: dict[str, Any], reporter: Reporter) -> dict[str, float]:
     """By default on a run's own validation rows. Local files given as `data` are all scored, unless some are named as
     validation files."""
@@ -56,16 +73,25 @@ def evaluate(path: Path, flags: dict[str, Any], reporter: Reporter) -> dict[str,
     stored = next((home.stored_settings() for home in homes if home.summary()), None) or {}
     if "data" not in flags and not stored:
         raise BadInput(f"{path} is not part of a run, so name a corpus with --data")
+    if isinstance(flags.get("data"), list):
+        raise BadInput("eval scores one corpus at a time, so give --data once")
     inherited = ["seq_len", "pack", "cache_dir", "eval_rows"]
-    inherited += [] if "data" in flags else ["data", "val_data", "text_column"]
+    inherited += [] if "data" in flags else ["data", "val_data", "text_column", "txt_documents", "reading"]
     values = {name: stored[name] for name in inherited if name in stored} | flags | {"tokenizer": str(folder)}
+    request, *others = data_requests(data_settings(None, values))
+    if others:
+        reporter.warn(
+            f"the run mixed several sources, and this scores the first, {request.data}. --data names another."
+        )
     # Asking for a training row makes a source split as it did for the run.
-    request = replace(data_request(data_settings(None, values)), train_rows=0 if "data" in flags else 1)
+    request = replace(request, train_rows=0 if "data" in flags else 1)
     spec, model, _ = _load(folder, request.seq_len)
     store = prepare(request, reporter)
     rows = Rows(store, "validation", request.val_rows)
-    store.checksum("validation", rows.count)
-    batcher = Batcher(0, 1, max(1, _PASS_TOKENS // rows.seq_len), pin=False)
+    _warn_of_trained_rows(rows, folder, stored, reporter)
+    batcher = Batcher(
+        0, 1, max(1, _PASS_TOKENS // rows.seq_len), pin=False, within_documents=bool(stored.get("document_attention"))
+    )
     loss_of = spec.loss(model, compiled=False, recompute=False)
     loss, targets = summed_loss(lambda batch: loss_of(batch.to(model.device)), batcher, rows, reporter)
     bits_per_byte = loss / math.log(2) / max(1, _predicted_bytes(rows, saved_tokenizer(store.folder)))

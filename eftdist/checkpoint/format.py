@@ -57,6 +57,11 @@ def verify(folder: Path, manifest: dict[str, Any], names: Iterable[str]) -> None
             raise BadInput(f"{folder / name} is damaged")
 
 
+def verify_own(folder: Path, manifest: dict[str, Any]) -> None:
+    """Every file but those of the ranks that other nodes' disks hold."""
+    verify(folder, manifest, [x for x in manifest["files"] if not x.startswith("rank-") or (folder / x).exists()])
+
+
 def newest_manifest(checkpoints: Path) -> dict[str, Any]:
     """That of the newest checkpoint whose own is sound; else empty."""
     for folder in reversed(saved_steps(checkpoints).values()):

@@ -32,6 +32,7 @@ class Checkpoint:
     progress: dict[str, Any]
     shards: list[int]  # the ranks whose files are sound, and on this disk
     has_gaps: bool = False  # some ranks' state is gone for good
+    converts: bool = False  # it was saved under another exchange
 
 
 @dataclass(frozen=True)
@@ -146,14 +147,11 @@ def refuse_to_restart(folder: RunFolder, has_saved: bool) -> None:
         )
 
 
-def open_checkpoint(
-    checkpoints: Path, step: int, unsound: frozenset[str] = frozenset(), gaps: bool = False
-) -> Checkpoint:
-    folder = step_folder(checkpoints, step)
+def open_checkpoint(folder: Path, unsound: frozenset[str] = frozenset(), gaps: bool = False) -> Checkpoint:
     manifest = read_manifest(folder)
     names = {rank: shard_file(rank) for rank in range(manifest["ranks"])}
     shards = [rank for rank, name in names.items() if name not in unsound and (folder / name).exists()]
-    return Checkpoint(folder, step, manifest["progress"], shards, gaps)
+    return Checkpoint(folder, manifest["step"], manifest["progress"], shards, gaps)
 
 
 def _assemble(
@@ -170,7 +168,7 @@ def _assemble(
         tidy(checkpoints, step)
     world.gather(None)
     fetched = {copy.name for copy in copies if copy.target == wanted.keeper}
-    return open_checkpoint(checkpoints, step, frozenset(own.faults.keys() - fetched), gaps)
+    return open_checkpoint(step_folder(checkpoints, step), frozenset(own.faults.keys() - fetched), gaps)
 
 
 def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpoint | None:

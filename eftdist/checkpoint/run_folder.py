@@ -24,6 +24,15 @@ def stored_form(settings: Settings) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def stored_values(mapping: dict[str, Any] | None, source: Path) -> dict[str, Any] | None:
+    if mapping is None:
+        return None
+    stored = parse(mapping, str(source))
+    if not stored.keys() >= _RESOLVED:
+        raise BadInput(f"{source} was not written by a run. Choose another --out.")
+    return {"reading": 1} | stored  # the first release wrote none
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -70,13 +79,10 @@ class RunFolder:
     def stored_settings(self) -> dict[str, Any] | None:
         """Of config.yaml or, where that is gone or damaged, of the newest checkpoint."""
         try:
-            stored = parse(read_mapping(self.config), str(self.config))
-            if not stored.keys() >= _RESOLVED:
-                raise BadInput(f"{self.config} was not written by a run. Choose another --out.")
-            return stored
+            return stored_values(read_mapping(self.config), self.config)
         except BadInput:
-            if copy := newest_manifest(self.checkpoints).get("settings"):
-                return parse(copy, str(self.checkpoints))
+            if copy := stored_values(newest_manifest(self.checkpoints).get("settings"), self.checkpoints):
+                return copy
             if self.config.exists():
                 raise
             return None

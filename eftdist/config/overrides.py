@@ -8,6 +8,7 @@ from typing import Any, Self
 from eftdist.config.settings import RULE_FILE, RULE_SETTINGS, Settings, flag, parse
 from eftdist.config_files import find_config, read_mapping
 from eftdist.data.cache import Request, is_prepared
+from eftdist.data.mixture import deal, lowest_terms
 from eftdist.data.sources import is_hub_id
 from eftdist.data.store import Store
 from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
@@ -37,15 +38,23 @@ def refuse_code_from_files(from_file: Values, flags: Values) -> None:
             )
 
 
+def _absolute_path(name: str, text: str) -> str:
+    if name in _NAMES and text.lower() in _NAMES[name]:
+        return text.lower()
+    local = name not in _NAMES or Path(text).exists() or not (is_hub_id(text) or text.replace("-", "").isalnum())
+    return str(Path(text).expanduser().absolute()) if local else text
+
+
+def sources(data: str | list[str]) -> list[str]:
+    return data if isinstance(data, list) else [data]
+
+
 def _absolute(values: Values) -> Values:
     """config.yaml must mean the same from any working directory."""
     values = dict(values)
-    for name in values.keys() & {"data", "val_data", "tokenizer", "cache_dir", "fork_from", "out"}:
-        text = values[name]
-        if name in _NAMES and text.lower() in _NAMES[name]:
-            values[name] = text.lower()
-        elif name not in _NAMES or Path(text).exists() or not (is_hub_id(text) or text.replace("-", "").isalnum()):
-            values[name] = str(Path(text).expanduser().absolute())
+    for name in values.keys() & {"data", "val_data", "tokenizer", "cache_dir", "fork_from", "branch_from", "out"}:
+        paths = [_absolute_path(name, text) for text in sources(values[name])]
+        values[name] = paths if len(paths) > 1 else paths[0]
     for name in RULE_SETTINGS:
         if match := RULE_FILE.fullmatch(values.get(name, "")):
             values[name] = f"{Path(match[1]).expanduser().absolute()}:{match[2]}"
@@ -66,11 +75,15 @@ class Overrides:
         return cls(_absolute(merge(from_file, flags)))
 
 
+def prepared_folder(data: str | list[str]) -> Path | None:
+    return next((Path(name) for name in sources(data) if is_prepared(name)), None)
+
+
 def with_prepared(values: Values) -> Values:
     """A prepared folder has settled the tokenizer and the row format."""
-    if not is_prepared(values.get("data", "")):
+    if not (folder := prepared_folder(values.get("data", ""))):
         return values
-    store = Store.open(Path(values["data"]))
+    store = Store.open(folder)
     for name in ("seq_len", "pack"):
         if values.get(name, getattr(store, name)) != getattr(store, name):
             raise BadInput(f"{store.folder} was prepared with {flag(name)} {getattr(store, name)}, not {values[name]}")
@@ -92,7 +105,11 @@ def data_settings(config: str | None, flags: Values) -> Settings:
     return as_settings(with_prepared(_absolute(merge(read_config(config) if config else {}, flags))))
 
 
-def data_request(settings: Settings) -> Request:
-    names = ("data", "val_data", "text_column", "tokenizer", "seq_len", "pack", "cache_dir")
-    source = {name: getattr(settings, name) for name in names}
-    return Request(**source, train_rows=settings.steps * settings.batch_size, val_rows=settings.eval_rows)
+def data_requests(s: Settings) -> list[Request]:
+    """One for each source. `--val-data` replaces the validation rows of all."""
+    names = ("val_data", "text_column", "tokenizer", "seq_len", "pack", "cache_dir", "txt_documents", "reading")
+    common, data = {name: getattr(s, name) for name in names}, sources(s.data)
+    rows = deal(lowest_terms(s.mix, len(data)), s.steps * s.batch_size)
+    return [
+        Request(name, **common, train_rows=max(1, n), val_rows=s.eval_rows) for name, n in zip(data, rows, strict=True)
+    ]

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from eftdist.cluster.hardware import Machine
-from eftdist.config.overrides import Values, as_settings, with_prepared
+from eftdist.config.overrides import Values, as_settings, sources, with_prepared
 from eftdist.config.paper import default_lr
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, ROUND_SETTINGS, Settings, flag
+from eftdist.data.mixture import lowest_terms
 from eftdist.errors import BadInput
 from eftdist.exchange.base import Exchange
 from eftdist.exchange.kinds import EXCHANGES, choose_exchange
@@ -99,7 +100,19 @@ def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) ->
     precision = settings.precision or ("bf16" if machine.bf16 else "fp32")
     if machine.gpus and precision != "fp32" and not machine.bf16:
         raise BadInput(f"the {machine.name} has no bf16; use --precision fp32")
-    if warmup > settings.steps:
-        raise BadInput(f"--warmup {warmup} is longer than the run's {settings.steps} steps")
+    steps = settings.steps - (settings.schedule_start or [0])[0]
+    if warmup + (settings.decay_steps or 0) > steps:
+        asked = f"--warmup {warmup}" + (f" with --decay-steps {settings.decay_steps}" if settings.decay_steps else "")
+        raise BadInput(f"{asked} is longer than the run's {steps} steps")
+    if settings.schedule == "constant" and (settings.decay_steps or settings.min_lr is not None):
+        raise BadInput("--schedule constant does not decay; for --min-lr or --decay-steps, choose wsd")
+    if settings.document_attention and not settings.pack:
+        raise BadInput("--document-attention needs --pack: without it, a row is one document already")
+    weights = lowest_terms(settings.mix, len(sources(settings.data)))
+    mix = [float(weight) for weight in weights] if len(weights) > 1 else None
+    settings = replace(settings, mix=mix, document_attention=settings.document_attention or None)
     settings = _with_rest(replace(settings, warmup=warmup, precision=precision))
-    return _with_rounds(_with_rules(settings, ranks, reporter), ranks)
+    settings = _with_rounds(_with_rules(settings, ranks, reporter), ranks)
+    if (settings.min_lr or 0) > settings.lr:
+        raise BadInput(f"--min-lr {settings.min_lr:g} is above the peak rate, {settings.lr:g}")
+    return settings

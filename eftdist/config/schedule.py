@@ -4,18 +4,24 @@ import math
 
 from eftdist.config.settings import Settings
 
-FLOOR = 0.1  # of the peak, at the last step
-WSD_DECAY = 0.2  # of the steps after the warm-up
+FLOOR = 0.1  # of the peak, at the last step, unless --min-lr says otherwise
+WSD_DECAY = 0.2  # of the steps after the warm-up, unless --decay-steps does
 
 
-def learning_rate(settings: Settings, step: int) -> float:
-    """Steps count from 1, and the first one moves the weights."""
-    if step <= settings.warmup:
-        return settings.lr * step / settings.warmup
-    done = (step - settings.warmup) / (settings.steps - settings.warmup)
+def learning_rate(s: Settings, step: int) -> float:
+    """Steps count from 1, and the first one moves the weights. A branch's schedule may start later."""
+    first_step, first_rate = s.schedule_start or (0, 0.0)
+    step, steps = step - first_step, s.steps - first_step
+    if step <= s.warmup:
+        return first_rate + (s.lr - first_rate) * step / s.warmup
+    done = (step - s.warmup) / (steps - s.warmup)
+    if s.decay_steps:
+        done = max(0.0, 1 - (steps - step) / s.decay_steps)
     height = {
         "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "wsd": min(1.0, (1 - done) / WSD_DECAY),
+        "linear": 1 - done,
+        "wsd": 1 - done if s.decay_steps else min(1.0, (1 - done) / WSD_DECAY),
         "constant": 1.0,
-    }[settings.schedule]
-    return settings.lr * (FLOOR + (1 - FLOOR) * height)
+    }[s.schedule]
+    floor = FLOOR if s.min_lr is None else s.min_lr / s.lr
+    return s.lr * (floor + (1 - floor) * height)

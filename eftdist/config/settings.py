@@ -13,6 +13,7 @@ from eftdist.units import parse_bit_rate, parse_count, parse_duration, parse_num
 
 MAX_SEQ_LEN = 2**20
 MAX_TIMEOUT_DAYS = 20  # poll() takes 2³¹ milliseconds at most
+UNLISTED = ""  # the help of a setting that a run writes into config.yaml for itself
 AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
 RULE_SETTINGS = ("opt", "rest_opt")
@@ -83,10 +84,29 @@ def _fraction(value: Any) -> float:
     return parse_number(value)
 
 
-def _clip(value: Any) -> float | None:
+def _not_negative(value: Any) -> float:
     if parse_number(value) < 0:
         raise ValueError("0 or more")
-    return parse_number(value) or None
+    return parse_number(value)
+
+
+def _clip(value: Any) -> float | None:
+    return _not_negative(value) or None
+
+
+def _sources(value: Any) -> str | list[str]:
+    names = [_text(item) for item in value] if isinstance(value, list) and value else [_text(value)]
+    return names if len(names) > 1 else names[0]
+
+
+def _weights(value: Any) -> list[float]:
+    return [_positive(parse_number)(item) for item in _items(value)]
+
+
+def _step_and_rate(value: Any) -> list[float]:
+    if len(items := _items(value)) != 2:
+        raise ValueError("a step and a rate")
+    return [_count(0)(items[0]), _not_negative(items[1])]
 
 
 def _items(value: Any) -> list[Any]:
@@ -130,17 +150,20 @@ _main, _data, _run, _rule, _record, _restart, _spread, _rounds = map(
 class Settings:
     """A run's settings, resolved. A default of None is for `resolve` to decide; after it, None means not in use."""
 
-    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, or a config.json.")
+    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, a config.json or a hub id.")
     opt: str = _main("eftom", _opt, MATH, "NAME", "eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
     out: str = _main(None, _text, CALL, "DIR", "The run's folder; runs/MODEL-OPT by default.")
 
     # The rows' fingerprint, not these names, tells a resumed run whether its data is the same.
-    data: str = _data("c4", _text, FREE, "SOURCE", "c4, builtin, a file, folder or glob, a prepared folder, or a hub id.")
+    data: Any = _data("c4", _sources, FREE, "SOURCE", "c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
+    mix: list[float] | None = _data(None, _weights, MATH, "A,B", "The sources' weights, by rows; equal by default.")
     val_data: str | None = _data(None, _text, FREE, "PATH", "Validation files, in place of the source's own.")
     text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text.")
     tokenizer: str = _data("t5", _text, FREE, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id.")
     seq_len: int = _data(256, _count(2, MAX_SEQ_LEN), MATH, "N", "Tokens a row.")
     pack: bool = _data(False, parse_switch, MATH, "", "Fill rows from documents end to end, not one document a row.")
+    txt_documents: str = _data("line", _choice("kind of document", "line", "paragraph", "file"), FREE, "NAME", "A document of a .txt is each line, paragraph or file.")
+    reading: int = _data(2, _count(1, 2), FREE, "N", UNLISTED)  # 1: choose and read files as the first release did, for its runs
     cache_dir: str | None = _data(None, _text, FREE, "DIR", "The token cache; ~/.cache/eftdist by default.")
 
     steps: int = _run(30_000, _count(1), MATH, "N", "Steps to train.")
@@ -149,6 +172,7 @@ class Settings:
     micro_batch_size: int | None = _run(None, _count(1), FREE, "ROWS", "Rows a pass on one rank; by default, what fits.")
     seed: int = _run(0, _count(0), MATH, "N", "Seeds the weights and the order of rows.")
     precision: str = _run(None, _choice("precision", "fp32", "bf16", "bf16-pure"), MATH, "NAME", "fp32, bf16 or bf16-pure; bf16 by default on cards that have it.")
+    document_attention: bool | None = _run(None, parse_switch, MATH, "", "With --pack, keep attention within each document.")
     activation_checkpointing: bool = _run(False, parse_switch, FREE, "", "Recompute each block in backward, to save memory.")
     compile: bool = _run(None, parse_switch, FREE, "", "Compile the model and the update; by default, if the run repays it.")
 
@@ -167,7 +191,10 @@ class Settings:
     weight_decay: float | None = _rule(None, parse_number, MATH, "X", "5e-4 by default.")
     coupled_decay: bool | None = _rule(None, parse_switch, MATH, "", "Add the decay to the gradient, not to the update.")
     clip: float | None = _rule(None, _clip, MATH, "NORM", "Clip the global gradient's norm; off by default.")
-    schedule: str = _rule("cosine", _choice("schedule", "cosine", "wsd", "constant"), MATH, "NAME", "cosine, wsd or constant.")
+    schedule: str = _rule("cosine", _choice("schedule", "cosine", "linear", "wsd", "constant"), MATH, "NAME", "cosine, linear, wsd or constant.")
+    min_lr: float | None = _rule(None, _not_negative, MATH, "X", "The rate at the last step; a tenth of --lr by default.")
+    decay_steps: int | None = _rule(None, _count(1), MATH, "STEPS", "Hold the peak, and decay over this many last steps.")
+    schedule_start: Any = _rule(None, _step_and_rate, MATH, "STEP,X", UNLISTED)  # where a branch's own schedule begins
     warmup: int = _rule(None, _count(0), MATH, "STEPS", "A tenth of the steps by default.")
 
     eval_at: Any = _record((5_000, 10_000, 20_000, 30_000), _marks, FREE, "STEPS", "Validate, and keep a checkpoint, at these steps.")
@@ -181,7 +208,8 @@ class Settings:
     diagnostics: bool = _record(False, parse_switch, FREE, "", "Log each layer's norm, angular update, update and residual.")
 
     resume: bool = _restart(False, parse_switch, CALL, "", "Go on with the run in --out; start it if there is none.")
-    fork_from: str | None = _restart(None, _text, FREE, "PATH", "Start from the weights of a run, a checkpoint or a transformers folder.")
+    fork_from: str | None = _restart(None, _text, FREE, "PATH", "Start from the weights of a run, a checkpoint, a transformers folder or a hub id.")
+    branch_from: str | None = _restart(None, _text, FREE, "PATH", "Go on from a checkpoint with its state and place in the data, under other settings.")
     reset_lost_shards: bool = _restart(False, parse_switch, CALL, "", "Resume even though some ranks' files are gone, with their momentum reset.")
     stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and leave here; the schedule still runs to --steps.")
     time_limit: float | None = _restart(None, _positive(parse_duration), CALL, "TIME", "Save and leave after this long, such as 4h.")
@@ -245,6 +273,8 @@ def parse(texts: dict[Any, Any], source: str = "") -> dict[str, Any]:
             ) from error
         except BadInput as error:
             raise BadInput(f"{prefix}{error}") from error
+    if "fork_from" in values and "branch_from" in values and not source:
+        raise BadInput("give --fork-from or --branch-from, not both")
     if "steps" in values and "tokens" in values:
         raise BadInput(f"{prefix}give --steps or --tokens, not both")
     return values

@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from eftdist.checkpoint.resume import Checkpoint
 from eftdist.cluster.world import World
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.plan import Plan
@@ -132,9 +133,8 @@ class Engine(ABC):
         raises OSError."""
 
     @abstractmethod
-    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
-        """From those ranks' files. The weights were loaded before the engine was made, and with `has_gaps` they stand
-        in for the state that is missing."""
+    def load(self, saved: Checkpoint) -> None:
+        """The weights were loaded before the engine was made. Raises ValueError for state that does not fit."""
 
     def checkpoint_notes(self) -> dict[str, Any]:
         """What it adds to a checkpoint's manifest."""

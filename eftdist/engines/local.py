@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch import Tensor
 
-from eftdist.checkpoint.format import shard_file
+from eftdist.checkpoint.resume import Checkpoint
 from eftdist.cluster.world import STUCK_AFTER, World
 from eftdist.comm.measure import LinkSpeed, measure_link
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.base import Requests
 from eftdist.engines.plan import Plan
-from eftdist.engines.sharded import ShardedEngine
+from eftdist.engines.sharded import ROUNDS_PREFIX, ShardedEngine
 from eftdist.engines.split import rebalanced
 from eftdist.errors import Failure
 from eftdist.exchange import LocalSteps
@@ -30,7 +29,6 @@ from eftdist.models.batch import Batch
 from eftdist.reporter import Reporter
 from eftdist.units import show_bit_rate
 
-_PREFIX = "rounds."  # of the turns' tensors in a rank's file
 _SMOOTHING = 0.5  # of a node's measured speed, from turn to turn
 
 
@@ -75,6 +73,7 @@ class LocalEngine(ShardedEngine):
                 link = measure_link(self._turns.node.hosts, [ranks[0] for ranks in self._nodes])
             every = sync_every_for(link, self._parameters, self._expected_nodes(), seconds)
             self._turns.settings = self._turns.settings._replace(sync_every=every)
+            self._turns.begin_at(self._turns.steps)
             self._reporter.note(
                 f"--link chose --sync-every {every}: the link carries {show_bit_rate(link.rate)}, and a step computes "
                 f"for {seconds * 1e3:,.0f} ms."
@@ -181,21 +180,13 @@ class LocalEngine(ShardedEngine):
         self._idle_from += time.perf_counter() - self.seconds_waited() - began
 
     def save(self, folder: Path) -> dict[str, Tensor]:
-        return super().save(folder) | {_PREFIX + name: tensor for name, tensor in self._turns.export().items()}
+        return super().save(folder) | {ROUNDS_PREFIX + name: tensor for name, tensor in self._turns.export().items()}
 
-    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
-        """From this node's own ranks or, where it is new, from another node's."""
-        by_node: dict[int, list[dict[str, Tensor]]] = {}
-        for shard in (load_file(folder / shard_file(rank)) for rank in saved_ranks):
-            by_node.setdefault(int(shard[f"{_PREFIX}position"][3]), []).append(shard)
-        whole = {node: shards for node, shards in by_node.items() if len(shards) == shards[0]["layout"][1]}
-        if not whole:
-            raise ValueError("it lacks some rank's file of every node")
-        shards = whole.get(self._turns.index) or next(iter(whole.values()))
-        self._load_shards(
-            [{name: x for name, x in shard.items() if not name.startswith(_PREFIX)} for shard in shards], False
-        )
-        own = [
-            {name.removeprefix(_PREFIX): x for name, x in each.items() if name.startswith(_PREFIX)} for each in shards
-        ]
-        self._turns.load(own)
+    def load(self, saved: Checkpoint) -> None:
+        shards = self._node_shards(saved, self._turns.index)
+        self._load_shards(shards, saved)
+        if saved.converts or not shards:
+            self._turns.begin_at(saved.step)
+            return
+        names = [name for name in shards[0] if name.startswith(ROUNDS_PREFIX)]
+        self._turns.load([{name.removeprefix(ROUNDS_PREFIX): shard[name] for name in names} for shard in shards])

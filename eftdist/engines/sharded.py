@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
+from eftdist.checkpoint.resume import Checkpoint
 from eftdist.cluster.world import World
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
@@ -21,13 +22,15 @@ from eftdist.errors import BadInput
 from eftdist.exchange import ShardedOptimizer
 from eftdist.exchange.base import Cost
 from eftdist.exchange.kinds import EXCHANGES
-from eftdist.exchange.shards import import_shards
+from eftdist.exchange.shards import convert_shards, import_shards
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Role
 from eftdist.reporter import Reporter
 
 # Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.
 _LAUNCH_BOUND_BELOW = 2**24
+ROUNDS_PREFIX = "rounds."  # of the tensors that `local` adds to a rank's file
+NODE_KEY = f"{ROUNDS_PREFIX}node"
 
 
 def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:
@@ -146,9 +149,25 @@ class ShardedEngine(Engine):
     def save(self, folder: Path) -> dict[str, Tensor]:
         return self.optimizer.state_dict()["state"]
 
-    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
-        self._load_shards([load_file(folder / shard_file(rank)) for rank in saved_ranks], has_gaps)
+    def load(self, saved: Checkpoint) -> None:
+        self._load_shards(self._node_shards(saved, 0), saved)
 
-    def _load_shards(self, shards: list[dict[str, Tensor]], has_gaps: bool) -> None:
-        if shards:
-            import_shards(self._exchange, self.optimizer._counts, shards, has_gaps)
+    def _node_shards(self, saved: Checkpoint, node: int) -> list[dict[str, Tensor]]:
+        """The files that together hold one optimizer's state: all of them or, where each node had its own, `node`'s or
+        else another's."""
+        by_node: dict[int | None, list[dict[str, Tensor]]] = {}
+        for shard in (load_file(saved.folder / shard_file(rank)) for rank in saved.shards):
+            by_node.setdefault(int(shard[NODE_KEY]) if NODE_KEY in shard else None, []).append(shard)
+        whole = {key: shards for key, shards in by_node.items() if key is None or len(shards) == shards[0]["layout"][1]}
+        if by_node and not whole:
+            raise ValueError("it lacks some rank's file of every node")
+        return whole.get(node) or next(iter(whole.values()), [])
+
+    def _load_shards(self, shards: list[dict[str, Tensor]], saved: Checkpoint) -> None:
+        if not shards and not saved.has_gaps:
+            raise ValueError("it has no rank's file on this node")
+        inner = [{name: x for name, x in shard.items() if not name.startswith(ROUNDS_PREFIX)} for shard in shards]
+        if saved.converts:
+            convert_shards(self._exchange, self.optimizer._counts, inner)
+        elif inner:
+            import_shards(self._exchange, self.optimizer._counts, inner, saved.has_gaps)

@@ -15,7 +15,8 @@ from accelerate import Accelerator, PartialState
 from safetensors.torch import load_file
 from torch import Tensor
 
-from eftdist.checkpoint.format import shard_file
+from eftdist.checkpoint.format import read_manifest, shard_file
+from eftdist.checkpoint.resume import Checkpoint
 from eftdist.cluster.world import World
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
@@ -215,7 +216,9 @@ class ZeroEngine(Engine):
             raise OSError(gist(failures[0]))
         return {"counts": self._rule.counts}
 
-    def load(self, folder: Path, saved_ranks: list[int], has_gaps: bool) -> None:
+    def load(self, saved: Checkpoint) -> None:
+        if (ranks := read_manifest(saved.folder)["ranks"]) != self._world.size:
+            raise ValueError(f"DeepSpeed goes on with the {ranks} ranks that saved, not with {self._world.size}")
         from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaleProfile, LossScaler
         from deepspeed.runtime.zero.config import ZeroStageEnum
         from deepspeed.utils.tensor_fragment import fragment_address
@@ -224,6 +227,8 @@ class ZeroEngine(Engine):
         os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
         allowed = [LossScaler, LossScaleConfig, LossScaleProfile, ZeroStageEnum, fragment_address]
         with torch.serialization.safe_globals(allowed):
-            self._engine.load_checkpoint(str(folder), _TAG)
-        if saved_ranks:
-            self._rule.counts.copy_(load_file(folder / shard_file(saved_ranks[0]))["counts"])
+            self._engine.load_checkpoint(str(saved.folder), _TAG)
+        for group in self._rule.param_groups:  # DeepSpeed has restored the saved ones, which a branch may change
+            group.update(rule_settings(self._settings, self._rule.rule_of(group)))
+        for rank in saved.shards[:1]:
+            self._rule.counts.copy_(load_file(saved.folder / shard_file(rank))["counts"])

@@ -81,3 +81,18 @@ def import_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard], h
             else:
                 residual = sum(shard["residual"][bucket.blocks].float() for shard in shards) / world.size  # type: ignore[assignment]
             exchange.flat.grad[bucket.blocks] = residual
+
+
+def convert_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard]) -> None:
+    """Takes the rules' state from all the ranks of another exchange: its mean, where each kept the whole. The weights
+    stay the replica's, and what was yet to be sent is left."""
+    ours, (_, saved_size, blocks) = export_shard(exchange, counts), shards[0]["layout"].tolist()
+    if len(shards) != saved_size:
+        raise ValueError(f"another exchange needs the files of all {saved_size} ranks that saved, on every node")
+    copies = sum(int(shard["spans"].diff().sum()) for shard in shards) // blocks
+    for name in exchange.tensors.keys() - {"master"}:
+        for shard in shards:
+            part = torch.zeros_like(exchange.tensors[name])
+            copy_overlap(part, spans_of(ours, name), shard[f"state.{name}"], spans_of(shard, name))
+            exchange.tensors[name].add_(part, alpha=1 / copies)
+    counts.copy_(shards[0]["counts"])

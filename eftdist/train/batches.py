@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eftdist.data.mixture import Mixture
 from eftdist.data.rows import Rows
 from eftdist.engines.split import Split, row_counts
 from eftdist.models.batch import Batch, MicroBatch
@@ -22,8 +23,9 @@ class Batcher:
     micro_batch_size: int
     pin: bool
     lockstep: bool = False  # every rank makes as many passes, with empty ones if need be, as ZeRO requires
+    within_documents: bool = False  # attention stays within each document of a row
 
-    def batch(self, rows: Rows, indices: np.ndarray, split: Split | None = None) -> Batch:
+    def batch(self, rows: Rows | Mixture, indices: np.ndarray, split: Split | None = None) -> Batch:
         """Without a `split`, all ranks take even parts."""
         split = split or Split.even(self.rank, self.ranks)
         own, pooled, size = split.own(indices), split.pooled(indices), self.micro_batch_size
@@ -32,14 +34,20 @@ class Batcher:
         tokens = int(rows.spans(indices)[1].sum())
         return Batch(micro_batches, tokens, int(rows.spans(pooled)[1].sum()) - len(pooled))
 
-    def _micro_batch(self, rows: Rows, indices: np.ndarray) -> MicroBatch:
+    def _micro_batch(self, rows: Rows | Mixture, indices: np.ndarray) -> MicroBatch:
         ids, lengths = rows.take(indices) if len(indices) else (np.zeros((1, 2), np.int64), np.zeros(1, np.int64))
         places = np.flatnonzero(np.arange(ids.shape[1]) < lengths[:, None] - 1)
-        tensors = map(torch.from_numpy, (ids, places))
+        documents = [rows.document_numbers(indices)] if self.within_documents and len(indices) else []
+        tensors = map(torch.from_numpy, (ids, places, *documents))
         return MicroBatch(*(tensor.pin_memory() if self.pin else tensor for tensor in tensors))
 
     def steps(
-        self, rows: Rows, steps: range, batch_size: int, seed: int, split: Callable[[], Split | None] = lambda: None
+        self,
+        rows: Rows | Mixture,
+        steps: range,
+        batch_size: int,
+        seed: int,
+        split: Callable[[], Split | None] = lambda: None,
     ) -> Iterator[tuple[int, Batch]]:
         """Each step's batch, read from the disk while the step before it runs; and again if that changed the split."""
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from eftdist import processes
-from eftdist.checkpoint.format import read_manifest, saved_steps, verify
+from eftdist.checkpoint.format import read_manifest, saved_steps, step_folder, verify_own
 from eftdist.checkpoint.resume import Checkpoint, open_checkpoint, refuse_to_restart, tidy
 from eftdist.cluster.placement import Placement, find_placement
 from eftdist.cluster.rank import ExitStatus, Launch, Rank
@@ -101,8 +101,7 @@ def _offers(job: Job, reporter: Reporter) -> list[Note]:
     for step, folder in reversed(saved_steps(job.folder.checkpoints).items()):
         try:
             manifest = read_manifest(folder)
-            present = [name for name in manifest["files"] if not name.startswith("rank-") or (folder / name).exists()]
-            verify(folder, manifest, present)
+            verify_own(folder, manifest)
         except NewerFormat:
             raise
         except BadInput as error:
@@ -172,5 +171,5 @@ def enrol(job: Job, rank: Rank) -> tuple[Admission, Checkpoint | None]:
     if "start" in note and membership:
         tidy(job.folder.checkpoints, note["start"])
     rank.world.gather(None)
-    saved = open_checkpoint(job.folder.checkpoints, note["start"]) if note.get("start") else None
+    saved = open_checkpoint(step_folder(job.folder.checkpoints, note["start"])) if note.get("start") else None
     return Admission(membership, note, rank.wants_pause), saved

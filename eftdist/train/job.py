@@ -8,13 +8,22 @@ from eftdist.checkpoint.format import find_weights, newest_manifest, newest_with
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import Machine
 from eftdist.config.identity import Identity, by_content, check_unchanged, identity_settings
-from eftdist.config.overrides import Overrides, Values, data_request, merge, refuse_code_from_files
+from eftdist.config.overrides import (
+    Overrides,
+    Values,
+    data_requests,
+    merge,
+    prepared_folder,
+    refuse_code_from_files,
+    sources,
+)
 from eftdist.config.paper import TRAINED_MODEL_SHARE
 from eftdist.config.resolve import resolve
 from eftdist.config.rule_files import rule_name
 from eftdist.config.settings import RULE_FILE, Settings
 from eftdist.config_files import read_mapping
-from eftdist.data.cache import is_prepared, prepare
+from eftdist.data.cache import file_roles
+from eftdist.data.mixture import Mixture, prepare_mixture
 from eftdist.data.rows import Rows
 from eftdist.data.store import Store
 from eftdist.data.tokenizer import T5_SIZE, Tokenizer, load_tokenizer, saved_tokenizer
@@ -27,24 +36,32 @@ from eftdist.models.side_files import GENERATION, TOKENIZER_FILES, inherit, is_m
 from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.storage import digest, file_digest
+from eftdist.train import branch
 
 
 @dataclass(frozen=True)
 class Job:
     settings: Settings
     machine: Machine
-    store: Store
+    mixture: Mixture
     model: ModelSpec
     side_files: dict[str, bytes]  # of the model's folder. In memory, since their source may go while the run lasts
     identity: Identity
+    origin: dict[str, Any] | None  # of a branch
+    files: list[dict[str, str]]  # each local file's path, role and reason
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.settings.out))
 
+    @property
+    def store(self) -> Store:
+        """The first source's."""
+        return self.mixture.ingredients[0].store
+
     def rows(self, split: str) -> Rows:
-        request = data_request(self.settings)
-        return Rows(self.store, split, request.train_rows if split == "train" else request.val_rows)
+        """Of a run with one source and no parent."""
+        return getattr(self.mixture.ingredients[0], split)
 
 
 def _find_source(fork_from: str, reporter: Reporter) -> str:
@@ -61,7 +78,7 @@ def _from_fork(values: Values, reporter: Reporter) -> Values:
     source = _find_source(values["fork_from"], reporter)
     folder = str(_source_folder(source))
     inherited = {"model": find_model(folder)}
-    if not is_prepared(values.get("data", "")):
+    if not prepared_folder(values.get("data", "")):
         inherited["tokenizer"] = folder
     return inherited | values | {"fork_from": source}
 
@@ -73,10 +90,11 @@ def _from_stored(values: Values, stored: Values, folder: RunFolder, reporter: Re
     values = {name: value for name, value in values.items() if (name, value) != ("exchange", "auto")}
     if (source := values.pop("fork_from", None)) and not saved_steps(folder.checkpoints):
         values["fork_from"] = _find_source(source, reporter)
+    values.pop("branch_from", None)  # the stored one is the checkpoint that it then meant
     return merge(stored, values)
 
 
-def _default_out(values: Values) -> str:
+def default_out(values: Values) -> str:
     published = "model" not in values and "fork_from" in values and hub.hub_id(values["fork_from"])
     model = Path(published).name if published else model_label(values.get("model", Settings.model))
     return str(Path("runs", f"{model}-{rule_name(values.get('opt', Settings.opt))}"))
@@ -91,12 +109,14 @@ def _trained_model_lr(values: Values, machine: Machine, ranks: int, reporter: Re
 
 def configure(overrides: Overrides, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
     """With `resume`, the run's own config.yaml stands in for the defaults."""
-    values = {"out": _default_out(overrides.values)} | overrides.values
+    values = {"out": default_out(overrides.values)} | overrides.values
     folder = RunFolder(Path(values["out"]))
     stored = folder.stored_settings() if values.get("resume") else None
     if stored:
         stored["model"] = find_model(stored["model"])
         values = _from_stored(values, stored, folder, reporter)
+    elif "branch_from" in values:
+        values = branch.branch_values(values, reporter)
     elif "fork_from" in values:
         values = _from_fork(values, reporter)
 
@@ -112,11 +132,21 @@ def configure(overrides: Overrides, machine: Machine, ranks: int, reporter: Repo
     return settings
 
 
+def _checkpoint_with(settings: Settings, names: list[str]) -> Path | None:
+    """The run's own newest in which these files are sound or, until it has one, that which it branches from."""
+    checkpoints = RunFolder(Path(settings.out)).checkpoints
+    return (
+        Path(settings.branch_from)
+        if settings.branch_from and not saved_steps(checkpoints)
+        else newest_with(checkpoints, names)
+    )
+
+
 def _vocabulary(settings: Settings, tokens: int) -> int:
     """A fork keeps its source's tables as they are."""
     if not settings.fork_from:
         return padded_vocabulary(tokens)
-    saved = newest_with(RunFolder(Path(settings.out)).checkpoints, ["config.json"])
+    saved = _checkpoint_with(settings, ["config.json"])
     config = (saved or _source_folder(settings.fork_from)) / "config.json"
     size = read_mapping(config).get("vocab_size", 0)
     if not isinstance(size, int) or size < tokens:
@@ -126,8 +156,8 @@ def _vocabulary(settings: Settings, tokens: int) -> int:
 
 def planned_model(settings: Settings) -> ModelSpec:
     """Without preparing any data and, for the default tokenizer, without the network."""
-    if is_prepared(settings.data):
-        tokens = saved_tokenizer(Path(settings.data)).size
+    if folder := prepared_folder(settings.data):
+        tokens = saved_tokenizer(folder).size
     else:
         tokens = T5_SIZE if settings.tokenizer == "t5" else load_tokenizer(settings.tokenizer).size
     model = model_spec(settings.model, _vocabulary(settings, tokens), settings.seq_len)
@@ -169,9 +199,9 @@ def _inheritance(
     own, checkpoints = read_side_files(store.folder), RunFolder(Path(settings.out)).checkpoints
     if not settings.fork_from:
         return own, {}
-    if saved_steps(checkpoints):
+    if saved_steps(checkpoints) or settings.branch_from:
         generation = [GENERATION] if GENERATION in newest_manifest(checkpoints).get("files", ()) else []
-        saved = newest_with(checkpoints, ["config.json", *TOKENIZER_FILES, *generation])
+        saved = _checkpoint_with(settings, ["config.json", *TOKENIZER_FILES, *generation])
         if not saved:  # the resume will say what is damaged
             return own, {}
         return read_side_files(saved), token_ids_in(read_mapping(saved / "config.json"))
@@ -197,18 +227,34 @@ def _describe_model(model: ModelSpec, reporter: Reporter) -> None:
         reporter.note("The model's dropout is off, so that the result does not depend on ranks or restarts.")
 
 
+def _rows_entries(settings: Settings, mixture: Mixture) -> Identity:
+    names = ", ".join(sources(settings.data))
+    train = "+".join(each.trail.fingerprint for each in mixture.ingredients)
+    validation = "+".join(each.store.checksum("validation", each.validation.count) for each in mixture.ingredients)
+    return {
+        "train_rows": by_content(names, train),
+        "validation_rows": by_content(settings.val_data or names, validation),
+    }
+
+
 def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter: Reporter) -> Job:
     _describe_model(planned, reporter)
-    settings = _with_weights(settings, reporter)
-    identity = identity_settings(settings) | _start(settings, planned)  # before the long work
-    request = data_request(settings)
-    store = prepare(request, reporter)
+    settings, origin = _with_weights(settings, reporter), branch.origin(settings)
+    identity = identity_settings(settings) | ({"start": origin["start"]} if origin else _start(settings, planned))
+    if origin:  # before the long work
+        branch.check_kept(origin["identity"], identity)
+    requests, length = (
+        data_requests(settings),
+        {name: getattr(settings, name) for name in ("steps", "batch_size", "seed")},
+    )
+    mixture = prepare_mixture(requests, settings.mix, reporter, **length, parent=origin and origin["position"])
+    store = mixture.ingredients[0].store
     tokenizer = saved_tokenizer(store.folder)
     identity |= {"rule": _rule_entry(settings.opt), "tokenizer": by_content(settings.tokenizer, tokenizer.identity())}
     identity |= {"rest_rule": _rule_entry(settings.rest_opt)} if RULE_FILE.fullmatch(settings.rest_opt or "") else {}
-    for split, name, rows in (("train", None, request.train_rows), ("validation", settings.val_data, request.val_rows)):
-        fingerprint = store.checksum(split, min(rows, store.rows(split)))
-        identity[f"{split}_rows"] = by_content(name or settings.data, fingerprint)
+    identity |= _rows_entries(settings, mixture)
+    if origin:
+        branch.check_kept(origin["identity"], identity)
     side_files, token_ids = _inheritance(settings, store, tokenizer, reporter)
     model = model_spec(settings.model, planned.vocabulary, settings.seq_len, tokenizer.end, token_ids)
     if model_type(model.shape) != "llama" and is_misread(side_files, model.config):
@@ -216,4 +262,5 @@ def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter:
             f"beside a {model_type(model.shape)} model, AutoTokenizer takes any tokenizer for that family's own. Open "
             "this run's with PreTrainedTokenizerFast.from_pretrained, or train with the family's --tokenizer."
         )
-    return Job(settings, machine, store, model, side_files, identity)
+    files = [entry for request in requests for entry in file_roles(request)]
+    return Job(settings, machine, mixture, model, side_files, identity, origin, files)

@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 from eftdist.checkpoint.saver import Saver, Snapshot
 from eftdist.cluster.world import World
 from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import Settings
-from eftdist.data.rows import Rows
+from eftdist.data.mixture import Mixture
 from eftdist.engines.base import Engine, Requests
 from eftdist.errors import Diverged, Exit, Failure, Rejoin, gist
 from eftdist.models.batch import Batch
@@ -53,8 +53,8 @@ class Trainer:
     world: World
     engine: Engine
     batcher: Batcher
-    train_rows: Rows
-    validation_rows: Rows
+    mixture: Mixture
+    origin: dict[str, Any] | None  # of a branch, for its checkpoints to keep
     recorder: Recorder
     saver: Saver
     reporter: Reporter
@@ -74,7 +74,7 @@ class Trainer:
     def batches(self) -> Iterator[tuple[int, Batch]]:
         steps = range(self.first_step, self.last_step + 1)
         s = self.settings
-        return self.batcher.steps(self.train_rows, steps, s.batch_size, s.seed, lambda: self.engine.split)
+        return self.batcher.steps(self.mixture, steps, s.batch_size, s.seed, lambda: self.engine.split)
 
     def validates(self, step: int) -> bool:
         return step in (self.settings.steps, *self.settings.eval_at) or _due(step, self.settings.eval_every)
@@ -86,15 +86,21 @@ class Trainer:
         overdue = time.monotonic() - self._saved_at > parse_duration(self.settings.save_interval)
         return overdue and not self.saver.busy()
 
-    def validate(self) -> float:
+    def validate(self) -> dict[str, Any]:
+        """`val_loss` is the sources' losses, weighted as in the mixture."""
+        sources, losses = self.mixture.ingredients, []
         with self.engine.result():
-            loss, targets = summed_loss(self.engine.loss, self.batcher, self.validation_rows, self.reporter)
-        return self.world.sum(loss)[0] / targets
+            for source in sources:
+                loss, targets = summed_loss(self.engine.loss, self.batcher, source.validation, self.reporter)
+                losses.append(self.world.sum(loss)[0] / targets)
+        by_source = {"val_loss_by_source": dict(zip((each.name for each in sources), losses, strict=True))}
+        mean = sum(each.share * loss for each, loss in zip(sources, losses, strict=True))
+        return {"val_loss": mean} | (by_source if len(sources) > 1 else {})
 
-    def record(self, line: dict[str, float]) -> None:
-        step = int(line["step"])
+    def record(self, line: dict[str, Any]) -> None:
+        step = line["step"]
         if self.validates(step):
-            line["val_loss"] = self.validate()
+            line |= self.validate()
         self.recorder.write(line)
         if step == self.settings.steps and not math.isfinite(line["val_loss"]):
             self._give_up(step, "the final validation loss is not finite")
@@ -126,6 +132,7 @@ class Trainer:
         with self.engine.result():
             weights = self.engine.weights()
             weights, notes = keep(weights) if self.lock else {}, self.engine.checkpoint_notes()
+            notes |= {"position": self.mixture.position(step), "origin": self.origin}
             snapshot = Snapshot(step, self.recorder.progress(), shard, weights, notes, trouble)
             self.saver.start(snapshot, time.perf_counter() - began if training_goes_on else None)
         self._saved_at = time.monotonic()
@@ -137,7 +144,7 @@ class Trainer:
         s = self.settings
         raise Diverged(
             f"diverged at step {step:,}: {why}. Try a lower --lr, such as {s.lr / 3:.2g}, a longer --warmup or "
-            f"--clip 1. Earlier checkpoints of {s.out} are kept, and --fork-from starts from one."
+            f"--clip 1. Earlier checkpoints of {s.out} are kept, and --branch-from goes on from one."
         )
 
     def conclude(self, step: int, paused: bool) -> Exit:

@@ -14,7 +14,7 @@ from eftdist.cluster.placement import Placement, check_batch_fits, find_placemen
 from eftdist.cluster.rank import ExitStatus, Launch, Rank
 from eftdist.cluster.rendezvous import reserve_port, resolve_address
 from eftdist.cluster.supervisor import run_node
-from eftdist.config.overrides import Overrides
+from eftdist.config.overrides import Overrides, data_requests
 from eftdist.data.cache import is_prepared
 from eftdist.data.sources import find_source
 from eftdist.engines.plan import Plan
@@ -42,8 +42,9 @@ def dry_run(overrides: Overrides, reporter: Reporter) -> None:
     machine = hardware.probe()
     values = {"node_rank": 0, "master_addr": "127.0.0.1"} | overrides.values  # planning needs neither
     plan = plan_run(overrides, machine, find_placement(values, machine.gpus), reporter)
-    if not is_prepared(plan.settings.data):
-        find_source(plan.settings.data, plan.settings.val_data, plan.settings.text_column, reporter)
+    for request in (request for request in data_requests(plan.settings) if not is_prepared(request.data)):
+        how = {"txt_documents": request.txt_documents, "reading": request.reading}
+        find_source(request.data, request.val_data, request.text_column, reporter, **how)  # type: ignore[arg-type]
     estimates.show_plan(plan, reporter)
     estimates.warn_of_limits(plan, reporter)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,7 @@ from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import gist
 from eftdist.reporter import Reporter
+from eftdist.storage import write_json
 from eftdist.train import estimates
 from eftdist.train.advice import network_advice
 from eftdist.train.diagnostics import layer_diagnostics, snapshot
@@ -92,6 +94,9 @@ class Recorder:
             config = {key: x if isinstance(x, int | float) else str(x) for key, x in self._job.identity.items()}
             with self._harmless("the tracker"):
                 self._accelerator.init_trackers(name, config, {"wandb": wandb | {"name": self.folder.path.name}})
+        if self._log and self._job.files:
+            with self._harmless(str(self.folder.path / "files.json")):
+                write_json(self.folder.path / "files.json", self._job.files)
         self._summarize("running", self._step, {})
         self._reporter.training(settings.steps, estimates.rank_bytes(self._plan, estimates.dense_cost(self._plan)))
         self._clock, self._sent_before = time.perf_counter(), self._engine.bytes_sent()
@@ -159,15 +164,15 @@ class Recorder:
         self._waited_before, self._sent_before = self._engine.seconds_waited() or 0.0, self._engine.bytes_sent()
         self._clock = time.perf_counter()
 
-    def add_validation(self, step: int, loss: float) -> None:
+    def add_validation(self, step: int, losses: Record) -> None:
         """A line of its own, for weights that no step of this process led to; unless that step has been validated."""
         if not any(record["step"] == step and "val_loss" in record for record in self._records):
-            record = _finite({"step": step, "loss": None, "lr": 0.0, "skipped": 0, **self._totals, "val_loss": loss})
+            record = _finite({"step": step, "loss": None, "lr": 0.0, "skipped": 0, **self._totals, **losses})
             self._records.insert(self._records_before, record)
             self._records_before += 1
             if self._log:
                 self._log.append(record)
-            self._reporter.note(f"The validation loss at step {step:,} is {loss:.4f}.")
+            self._reporter.note(f"The validation loss at step {step:,} is {losses['val_loss']:.4f}.")
         self._clock = time.perf_counter()
 
     def _marks(self) -> list[Record]:
@@ -175,12 +180,18 @@ class Recorder:
         return [record for record in self._records if record["step"] in steps and "val_loss" in record]
 
     def _show_losses(self) -> None:
-        header = ["step", "train", "validation", *(["paper's train", "paper's validation"] * bool(self._published))]
+        names = [each.name for each in self._job.mixture.ingredients] if self._job.settings.mix else []
+        header = ["step", "train", "validation", *(f"on {Path(name).name}" for name in names)]
+        header += ["paper's train", "paper's validation"] * bool(self._published)
         rows = []
         for record in self._marks():
-            paper = self._published.get(record["step"], {})
-            losses = (record["loss"], record["val_loss"], paper.get("train"), paper.get("validation"))
-            rows.append([f"{record['step']:,}", *map(_show, losses)][: len(header)])
+            paper, by_source = self._published.get(record["step"], {}), record.get("val_loss_by_source", {})
+            losses = (record["loss"], record["val_loss"], *map(by_source.get, names))
+            rows.append(
+                [f"{record['step']:,}", *map(_show, (*losses, paper.get("train"), paper.get("validation")))][
+                    : len(header)
+                ]
+            )
         self._reporter.table("Loss", header, rows)
 
     def _typical(self, name: str) -> float | None:
@@ -208,6 +219,7 @@ class Recorder:
         summary |= {name: self._typical(name) for name in ("wire_bytes", "link_bytes")}
         summary |= {"skipped": last.get("skipped", 0), "saved_step": self._saved_step}
         summary |= {"peak_memory_bytes": peak_memory(self._engine.device), "save_seconds": save_timing}
+        summary |= {"epochs": {each.name: each.epochs for each in job.mixture.ingredients}}
         summary |= {"micro_batch_size": plan.micro_batch, "compiled": plan.compiled}
         versions = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate")}
         versions |= {"eftdist": eftdist.__version__, "python": platform.python_version()}

@@ -19,6 +19,7 @@ from eftdist.cluster.rank import Rank
 from eftdist.cluster.world import World
 from eftdist.config.identity import differences
 from eftdist.config.settings import AUTO
+from eftdist.data.mixture import Ingredient
 from eftdist.engines.base import Engine
 from eftdist.engines.elastic import Admission, ElasticEngine
 from eftdist.engines.kinds import engine_class
@@ -29,6 +30,7 @@ from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
 from eftdist.train.batches import Batcher
+from eftdist.train.branch import parent_checkpoint
 from eftdist.train.enrolment import enrol
 from eftdist.train.job import Job
 from eftdist.train.loop import Trainer
@@ -108,9 +110,9 @@ def _engine(plan: Plan, rank: Rank, accelerator: Any, saved: Checkpoint | None, 
         engine.attach(admission, saved.progress["tokens"] if saved else 0)
     try:
         if saved:
-            engine.load(saved.folder, saved.shards, saved.has_gaps)
+            engine.load(saved)
     except ValueError as error:
-        raise BadInput(f"cannot resume from {source}: {error}") from error
+        raise BadInput(f"cannot go on from {source}: {error}") from error
     return engine
 
 
@@ -122,7 +124,13 @@ def _find_start(job: Job, rank: Rank, keeper: int) -> tuple[Admission | None, Ch
     return None, find_checkpoint(wanted, rank.world, rank.reporter)
 
 
-def _describe(job: Job, plan: Plan, rows: int, reporter: Reporter) -> None:
+def _reuse(source: Ingredient) -> str:
+    return (
+        f"{source.epochs:.1f} epochs over {counted(source.train.count, 'row')}" if source.epochs > 1 else "no row twice"
+    )
+
+
+def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
     s, identity = plan.settings, job.identity
     rest = f" and {identity['rest_opt']} at {s.rest_lr or s.lr:g} on the rest" if s.rest_opt else ""
     nodes = f" over {plan.nodes} nodes" if plan.nodes > 1 else ""
@@ -131,12 +139,17 @@ def _describe(job: Job, plan: Plan, rows: int, reporter: Reporter) -> None:
         f"{rest}, {engine_class(s).describe(s)}, {s.precision}, on {counted(plan.ranks, 'rank')}{nodes} "
         f"({job.machine.name})."
     )
-    epochs = s.steps * s.batch_size / rows
-    reuse = f"{epochs:.1f} epochs over {counted(rows, 'row')}" if epochs > 1 else "no row twice"
+    sources = job.mixture.ingredients
+    reuse = _reuse(sources[0]) if len(sources) == 1 else f"from {len(sources)} sources"
     reporter.note(
         f"{counted(s.steps, 'step')} of {s.batch_size} × {s.seq_len} tokens ({reuse}), "
         f"{counted(plan.micro_batch, 'row')} a pass, {'compiled' if plan.compiled else 'not compiled'}."
     )
+    for source, step in zip(sources, job.mixture.runs_out(), strict=True):
+        if len(sources) > 1:
+            reporter.note(f"{source.name} gives {source.share:.0%} of the rows ({_reuse(source)}).")
+        if step and job.origin:
+            reporter.warn(f"{source.name} runs out: from step {step:,} on, its rows have been trained on before")
     if s.compile and not plan.compiled:
         reporter.warn("--compile needs a C++ compiler and Python's headers (and Triton, on a GPU) on every node")
 
@@ -156,7 +169,6 @@ def _warn_of_disk(job: Job, plan: Plan, reporter: Reporter) -> None:
 def start(job: Job, rank: Rank) -> Trainer | None:
     """None where the run has finished."""
     s, world, reporter = job.settings, rank.world, rank.reporter
-    train_rows, validation_rows = job.rows("train"), job.rows("validation")  # mapped now, in case their folder goes
     _compare_nodes(job, world)
     check_batch_fits(s.batch_size, world.size)
     keeper, lock = _claim_folder(job, world, s.resume or rank.restarted)
@@ -167,15 +179,26 @@ def start(job: Job, rank: Rank) -> Trainer | None:
         return None
     admission, saved = _find_start(job, rank, keeper)
     plan = _plan(job, world)
-    _describe(job, plan, train_rows.count, reporter)
+    _describe(job, plan, reporter)
     if writes:
         _warn_of_disk(job, plan, reporter)
     if saved:
         reporter.note(f"Resuming after step {saved.step:,}.")
+    elif s.branch_from and not (admission and "join" in admission.note):
+        saved = parent_checkpoint(s, verifies=world.local_rank == 0)
+        reporter.note(f"Branching from {s.branch_from}, after step {saved.step:,}.")
     accelerator = _accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
     engine = _engine(plan, rank, accelerator, saved, admission)
-    batcher = Batcher(world.rank, world.size, plan.micro_batch, pin=job.machine.gpus > 0, lockstep=engine.lockstep)
-    measured = engine.fit(batcher.batch(train_rows, train_rows.of_step(1, s.batch_size, s.seed), engine.split))
+    batcher = Batcher(
+        world.rank,
+        world.size,
+        plan.micro_batch,
+        pin=job.machine.gpus > 0,
+        lockstep=engine.lockstep,
+        within_documents=bool(s.document_attention),
+    )
+    sample = job.mixture.of_step(s.steps, s.batch_size, s.seed)
+    measured = engine.fit(batcher.batch(job.mixture, sample, engine.split))
     step, progress = (saved.step, saved.progress) if saved else (0, {})
     if isinstance(engine, ElasticEngine) and not saved and engine.steps:  # it has joined
         step, progress = engine.steps, {"tokens": engine.tokens}
@@ -190,8 +213,8 @@ def start(job: Job, rank: Rank) -> Trainer | None:
         world,
         engine,
         batcher,
-        train_rows,
-        validation_rows,
+        job.mixture,
+        job.origin,
         Recorder(job, plan, engine, accelerator, reporter, writes, step, progress),
         Saver(s, job.identity, world, partial(job.model.write, side_files=job.side_files) if writes else None),
         reporter,

@@ -92,6 +92,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("lr: [1", "line 1"),
         ("lr: !!python/object/apply:os.getpid []", "lr must be a number"),
         pytest.param("#" * 2**21, "larger than the limit", id="large"),
+        pytest.param("".join(f"k{i}: 1\n" for i in (*range(30_000), 7)), "k7 is given twice", id="many keys"),
         pytest.param(BOMB, "too many values", id="aliases"),
     ],
 )
@@ -139,6 +140,23 @@ def test_published_losses_come_only_with_the_papers_recipe():
 def test_schedules(schedule, rates):
     settings = settle(steps=100, lr=1, schedule=schedule)
     assert [learning_rate(settings, step) for step in (1, 10, 55, 100)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rates"),
+    [
+        ({"schedule": "linear", "min_lr": 0}, [1, 0.5, 1 / 9, 0]),
+        ({"schedule": "wsd", "decay_steps": 20, "min_lr": 0.2}, [1, 1, 0.6, 0.2]),
+        ({"schedule": "cosine", "decay_steps": 20}, [1, 1, 0.55, 0.1]),
+    ],
+)
+def test_the_end_and_the_length_of_the_decay(flags, rates):
+    settings = settle(steps=100, lr=1, **flags)
+    assert [learning_rate(settings, step) for step in (10, 55, 90, 100)] == pytest.approx(rates)
+
+
+def test_a_timeout_is_in_seconds_unless_it_says_otherwise():
+    assert parse({"rank_timeout": "60", "join_timeout": "2m"}) == {"rank_timeout": 60, "join_timeout": 120}
 
 
 def test_defaults_follow_the_card():

@@ -92,6 +92,13 @@ def test_the_run_folder(cli):
         ("--sync-every 8", "--sync-every needs --exchange local"),
         ("--exchange local --min-nodes 1", "--min-nodes needs --nodes"),
         ("--exchange local --secret-file tiny.yaml", "--secret-file needs --min-nodes"),
+        ("--schedule cosin", "Choose from cosine, linear, wsd, constant."),
+        ("--join-timeout 99999999999d", "at most 20 days"),
+        ("--data builtin --data short.txt --mix 1", "--mix has 1 weight, and --data has 2 sources"),
+        ("--min-lr 1", "above the peak rate"),
+        ("--decay-steps 19", "longer than the run's 20 steps"),
+        ("--document-attention", "needs --pack"),
+        ("--branch-from tiny.yaml", "is not a checkpoint"),
         ("--nodes 2", "needs --node-rank"),
         ("--data missing/corpus.txt", "does not exist"),
         ("--out tiny.yaml", "is not a folder"),
@@ -118,6 +125,7 @@ def test_help_imports_no_torch():
     code = "import sys; from eftdist.cli.main import run; run(['pretrain', '--help']); print(sorted(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "--exchange" in output and "'torch'" not in output and "'numpy'" not in output
+    assert "--no-pack" in output and "<bool>" not in output and "5000,10000" in output and "(5000" not in output
 
 
 def test_under_torchrun(cli):

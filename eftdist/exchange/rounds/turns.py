@@ -136,16 +136,21 @@ class Turns:
     def export(self) -> dict[str, Tensor]:
         """Of a message under way only this node's own is kept, and is sent again. So saving waits for nobody."""
         waiting = self.under_way._replace(status=Status()).to_bytes() if self.under_way and self.node.leads else b""
-        position = [self.steps, self.turn, self.under_way is not None, self.index]
+        position = [self.steps, self.turn, self.under_way is not None]
         tokens = torch.tensor(self._tokens, dtype=torch.float64)
-        return self.state.export() | {"position": torch.tensor(position), "tokens": tokens, "sent": as_tensor(waiting)}
+        own = {"node": torch.tensor(self.index)}
+        return (
+            self.state.export()
+            | own
+            | {"position": torch.tensor(position), "tokens": tokens, "sent": as_tensor(waiting)}
+        )
 
     def load(self, shards: Sequence[Shard]) -> None:
         """From all the ranks of one node. A node that takes another's state starts from the shared weights."""
         self.state.load(shards)
-        self.steps, self.turn, under_way, index = shards[0]["position"].tolist()
+        self.steps, self.turn, under_way = shards[0]["position"].tolist()
         self._tokens = shards[0]["tokens"].tolist()
-        if index != self.index:
+        if shards[0]["node"] != self.index:
             self.start_from_shared()
             if under_way:
                 self.send(Status())
@@ -155,6 +160,10 @@ class Turns:
             if self.link:
                 self.link.send(self.turn, payload, False)
             self.under_way = Message(self.turn, 0, 0, Status(), sent)  # from here on it only marks the turn as begun
+
+    def begin_at(self, steps: int) -> None:
+        """For a run whose steps so far were taken without these turns."""
+        self.steps, self.turn = steps, steps * len(self.fragments) // self.settings.sync_every
 
     def start_from_shared(self) -> None:
         self.state.reset_local(self.state.whole)

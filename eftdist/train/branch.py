@@ -1,0 +1,108 @@
+"""`--branch-from`: a new run that goes on from a checkpoint, with its state and its place in the data."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from eftdist.checkpoint.format import MANIFEST, newest_manifest, read_manifest, saved_steps, verify_own
+from eftdist.checkpoint.resume import Checkpoint, open_checkpoint
+from eftdist.checkpoint.run_folder import RunFolder, stored_values
+from eftdist.config.identity import Identity, by_content, differences
+from eftdist.config.overrides import Values, as_settings, merge, refuse_code_from_files
+from eftdist.config.schedule import learning_rate
+from eftdist.config.settings import ROUND_SETTINGS, Settings
+from eftdist.data.position import position_in_one_source
+from eftdist.errors import BadInput
+from eftdist.models.shapes import find_model
+from eftdist.reporter import Reporter
+
+# The optimizer's state, or the count of rows, would mean something else under another value of these.
+_KEPT = ("model", "opt", "rest_opt", "no_decay", "precision", "engine", "zero_stage", "seq_len", "pack", "tokenizer")
+_SCHEDULE = ("steps", "lr", "schedule", "warmup", "min_lr", "decay_steps")
+
+
+def find_parent(path: str) -> Path:
+    """The checkpoint that is named, or a run's newest."""
+    saved = saved_steps(Path(path, "checkpoints"))
+    folder = saved[max(saved)] if saved else Path(path)
+    if not (folder / MANIFEST).is_file():
+        raise BadInput(
+            f"--branch-from {path} is not a checkpoint, nor a run that has one. --fork-from takes weights alone."
+        )
+    return folder
+
+
+def _new_schedule(parent: Settings, step: int, given: Values, steps: int, reporter: Reporter) -> Values:
+    """It spans the branch's own steps, and starts from the rate at which the parent stood, so that nothing jumps."""
+    rate, warming = learning_rate(parent, step), max(0, (parent.schedule_start or [0])[0] + parent.warmup - step)
+    peak = given.get("lr", parent.lr if warming else rate)
+    if peak != parent.lr and "lr" not in given:
+        reporter.note(f"The branch goes on from its parent's rate, {rate:.3g}. --lr warms it up to another peak.")
+    values = {
+        "schedule_start": [step, rate],
+        "lr": peak,
+        "warmup": 0 if peak == rate else warming or (steps - step) // 10,
+    }
+    values |= {"rest_lr": parent.rest_lr * peak / parent.lr} if parent.rest_lr else {}
+    return values | {"decay_steps": None, "min_lr": parent.min_lr and min(parent.min_lr, peak)}
+
+
+def branch_values(given: Values, reporter: Reporter) -> Values:
+    """The parent's settings, under those that were given."""
+    folder = find_parent(given["branch_from"])
+    manifest = read_manifest(folder)
+    stored = stored_values(manifest.get("settings"), folder) or RunFolder(folder.parent.parent).stored_settings()
+    if not stored:
+        raise BadInput(f"{folder} does not hold its settings, so keep it in its run's folder, beside config.yaml")
+    refuse_code_from_files(stored, given)
+    stored["model"] = find_model(stored["model"])
+    if stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists():
+        stored["tokenizer"] = str(folder)
+    parent, step, wanted = Settings(**stored), manifest["step"], as_settings(merge(stored, given))
+    if wanted.steps <= step:
+        raise BadInput(
+            f"{folder} is at step {step:,}, and --steps counts from the first run's start: give more than that"
+        )
+    if any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
+        stored |= _new_schedule(parent, step, given, wanted.steps, reporter)
+    replaced = ("lead", *ROUND_SETTINGS) if wanted.exchange != parent.exchange else ("sync_every",) * ("link" in given)
+    replaced += ("mix", "val_data", "reading") if wanted.data != parent.data else ()
+    inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
+    return merge(inherited, given) | {"branch_from": str(folder)}
+
+
+def origin(settings: Settings) -> dict[str, Any] | None:
+    """The parent's identity and its place in the data. The branch's own checkpoints keep it, so the parent may go."""
+    if not settings.branch_from:
+        return None
+    if kept := newest_manifest(RunFolder(Path(settings.out)).checkpoints).get("origin"):
+        return kept
+    manifest = read_manifest(Path(settings.branch_from))
+    weights = by_content(settings.branch_from, f"{manifest['step']}:{manifest['files']['model.safetensors'][:16]}")
+    return {"identity": manifest["identity"], "position": position_of(manifest), "start": weights}
+
+
+def position_of(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's place in the data. In format 1 that follows from its step."""
+    if "position" in manifest:
+        return manifest["position"]
+    identity = manifest["identity"]
+    rows = {name: identity[name] for name in ("batch_size", "seed", "seq_len", "pack")}
+    return position_in_one_source(identity["train_rows"]["content"], step=manifest["step"], **rows)
+
+
+def check_kept(parent: Identity, branch: Identity) -> None:
+    ours, theirs = ({name: each.get(name) for name in _KEPT if name in branch} for each in (branch, parent))
+    for name, old, new in differences(theirs, ours):
+        raise BadInput(
+            f"a branch keeps its parent's state, so {name} must stay {old}, not {new}. --fork-from takes any."
+        )
+
+
+def parent_checkpoint(settings: Settings, verifies: bool) -> Checkpoint:
+    folder = Path(settings.branch_from or "")
+    manifest = read_manifest(folder)
+    if verifies:
+        verify_own(folder, manifest)
+    converts = any(manifest["identity"].get(name) != getattr(settings, name) for name in ("exchange", "sync_every"))
+    return replace(open_checkpoint(folder), converts=converts)
