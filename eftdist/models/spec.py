@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from eftdist.errors import BadInput
@@ -85,6 +86,7 @@ class ModelSpec:
         return 6 * (self.body_parameters + self.vocabulary * self.hidden_size) + attention
 
     def build(self, dtype: torch.dtype, device: torch.device, seed: int, weights_from: Path | None = None) -> Any:
+        unset_hf_deepspeed_config()  # or, under ZeRO-3, transformers would shard the weights before the engine does
         if weights_from:
             model = weights.load_model(self.config, dtype, device, weights_from)
         else:

@@ -86,7 +86,7 @@ def test_documents_in_one_row_are_as_if_alone_or_are_refused(kind):
     model = spec.build(torch.float32, CPU, 0)
     places = torch.tensor([place for place in range(11) if place != 4])
     packed = MicroBatch(IDS[:1], places, torch.tensor([[7] * 5 + [8] * 7]))
-    if kind in ("bloom", "mamba") or (kind == "opt" and model.mixes_documents):
+    if kind in ("bloom", "mamba"):
         with pytest.raises(BadInput, match="cannot keep attention within each document"):
             loss_and_gradient(spec, model, packed)
         return

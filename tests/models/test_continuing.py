@@ -1,5 +1,6 @@
 """Other architectures and published models, through the command line."""
 
+import importlib.util
 import json
 import shutil
 
@@ -25,8 +26,18 @@ def write_config(cli, kind):
     return "pretrain --config tiny.yaml --model config.json"
 
 
-@pytest.mark.parametrize("flags", ["--exchange onebit --opt muon --diagnostics", "--exchange vote --opt signum"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--exchange onebit --opt muon --diagnostics",
+        "--exchange vote --opt signum",
+        "--exchange local --sync-every 8",
+        "--engine deepspeed --zero-stage 3 --opt adamw",
+    ],
+)
 def test_gpt2_learns_and_resumes_bit_for_bit(cli, flags):
+    if "deepspeed" in flags and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
     line = f"{write_config(cli, 'gpt2')} --nproc 2 {flags}"
     output = cli(f"{line} --out whole")
     assert "transformers' own forward pass" in " ".join(output.split()) and "dropout is off" in output
