@@ -206,9 +206,11 @@ def _inheritance(
             return own, {}
         return read_side_files(saved), token_ids_in(read_mapping(saved / "config.json"))
     source = Path(settings.fork_from)
-    if not any(source.glob("tokenizer*")):
+    try:
+        theirs = load_tokenizer(str(source))
+    except BadInput:  # it holds weights alone, and the user has named a tokenizer
         return own, {}
-    if load_tokenizer(str(source)).pipeline.get_vocab() != tokenizer.pipeline.get_vocab():
+    if theirs.pipeline.get_vocab() != tokenizer.pipeline.get_vocab():
         reporter.warn(
             f"{source} was trained with another tokenizer than {settings.tokenizer}. Its tables will not fit the "
             "tokens at first, and its chat template and generation settings are not kept."

@@ -100,6 +100,8 @@ def test_a_fork_with_another_tokenizer_is_warned_and_keeps_a_given_rate(cli):
     publish(cli.folder / "source", "llama")
     assert "another tokenizer" in cli(f"pretrain --fork-from source {FORK} --tokenizer bytes --lr 0.003 --out run")
     assert "another tokenizer" not in cli(f"pretrain --fork-from run {FORK} --tokenizer bytes --out next")
+    (cli.folder / "source/tokenizer.json").unlink()
+    assert "another tokenizer" not in cli(f"pretrain --fork-from source {FORK} --tokenizer bytes --out bare")
     assert yaml.safe_load((cli.folder / "run/config.yaml").read_text())["lr"] == 0.003
     assert not AutoTokenizer.from_pretrained(cli.folder / "run/model").chat_template
 
