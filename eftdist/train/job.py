@@ -253,7 +253,8 @@ def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter:
     store = mixture.ingredients[0].store
     tokenizer = saved_tokenizer(store.folder)
     identity |= {"rule": _rule_entry(settings.opt), "tokenizer": by_content(settings.tokenizer, tokenizer.identity())}
-    identity |= {"rest_rule": _rule_entry(settings.rest_opt)} if RULE_FILE.fullmatch(settings.rest_opt or "") else {}
+    if settings.rest_opt and RULE_FILE.fullmatch(settings.rest_opt):
+        identity["rest_rule"] = _rule_entry(settings.rest_opt)
     identity |= _rows_entries(settings, mixture)
     if origin:
         branch.check_kept(origin["identity"], identity)
