@@ -164,9 +164,14 @@ def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
         if path.is_file() and path.suffix.lower() == ".json" and not path.with_name(_FILES[1]).exists():
             pipeline, end = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")), None
         else:
-            from transformers import AutoTokenizer
+            from transformers import AutoTokenizer, PreTrainedTokenizerFast
+            from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-            loaded = AutoTokenizer.from_pretrained(path if path.is_dir() else path.parent, trust_remote_code=False)
+            folder = path if path.is_dir() else path.parent
+            # As ours are saved. Beside a qwen2 model, AutoTokenizer would take it for Qwen's all the same.
+            plain = get_tokenizer_config(folder).get("tokenizer_class") == "PreTrainedTokenizerFast"
+            kind = PreTrainedTokenizerFast if plain else AutoTokenizer
+            loaded = kind.from_pretrained(folder, trust_remote_code=False)
             pipeline, end = loaded.backend_tokenizer, loaded.eos_token
     except Failure:
         raise

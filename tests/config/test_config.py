@@ -114,7 +114,7 @@ def test_a_hubs_config_json_gives_its_shape(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "Llama only"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_attention_heads": 5}, "must split into 5 heads"),
         ({"num_key_value_head": 2}, "Did you mean 'num_key_value_heads'"),

@@ -110,6 +110,7 @@ def test_a_fork_with_another_tokenizer_is_warned_and_keeps_a_given_rate(cli):
 def test_a_run_warns_where_transformers_would_misread_its_tokenizer(cli, kind):
     warned = "AutoTokenizer" in cli(f"{write_config(cli, kind)} --steps 1 --out run")
     assert warned == (AutoTokenizer.from_pretrained(cli.folder / "run/model")("A é").input_ids != list("A é".encode()))
+    assert json.loads(cli("eval run --json"))["loss"] == pytest.approx(cli.metrics("run")[-1]["val_loss"], abs=1e-4)
 
 
 def offline():
