@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import math
 from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 
@@ -14,12 +17,17 @@ from eftdist.cluster.hardware import probe
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.data.sources import find_source
+from eftdist.errors import Exit
 from eftdist.experiments.runner import last_words, start_run
 from eftdist.reporter import Reporter
 from eftdist.train.job import Job, configure, make_job, planned_model
 
 SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2, "num_hidden_layers": 2}
+LARGER = "llama-9m"  # 1.1M parameters with the BPE below
 VOCABULARY = 1024
+SEEDS = (0, 1, 2)
+
+Values = dict[str, Any]
 
 
 def arguments(description: str | None, steps: int) -> argparse.ArgumentParser:
@@ -27,6 +35,7 @@ def arguments(description: str | None, steps: int) -> argparse.ArgumentParser:
     parser.add_argument("--data", required=True, help="local files of real text, such as a shard of C4")
     parser.add_argument("--out", required=True, type=Path, help="finished runs in it are not repeated")
     parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--smoke", action="store_true", help="one trial of everything, only to see that it runs")
     return parser
 
 
@@ -55,28 +64,49 @@ def job_of(values: dict[str, Any]) -> Job:
     return make_job(settings, probe(), planned_model(settings), Reporter())
 
 
-def run_all(runs: dict[Path, dict[str, Any]], at_once: int = 1) -> list[dict[str, Any]]:
-    """Trains into each folder, unless that has been done, and gives the summaries."""
-    waiting = [out for out in runs if not RunFolder(out).finished()]
-    machine = probe()
+def run_all(runs: dict[Path, Values], at_once: int = 1) -> list[dict[str, Any]]:
+    """Trains into each folder, unless that has been done, and gives the summaries. Diverging is a result."""
+    waiting = [out for out in runs if RunFolder(out).summary().get("status") not in ("done", "diverged")]
+    machine, running = probe(), dict[int, tuple[BaseProcess, Path]]()
     threads = {"OMP_NUM_THREADS": str(max(1, machine.cores // at_once))} if at_once > 1 else {}
-    for first in range(0, len(waiting), at_once):
-        started = {}
-        for out in waiting[first : first + at_once]:
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            out = waiting.pop(0)
             log, values = out.with_name(f"{out.name}.log"), parse(runs[out] | {"out": str(out), "resume": True})
-            started[log] = start_run(values, log, cuda=machine.gpus > 0, environment=threads)
-        for log, process in started.items():
-            process.join()
-            if process.exitcode:
-                raise SystemExit(last_words(log))
+            process = start_run(values, log, cuda=machine.gpus > 0, environment=threads)
+            running[process.sentinel] = (process, log)
+        process, log = running.pop(cast(int, wait(list(running))[0]))
+        process.join()
+        if process.exitcode not in (Exit.DONE, Exit.DIVERGED):
+            raise SystemExit(last_words(log))
     return [RunFolder(out).summary() for out in runs]
 
 
-def val_losses(out: Path, base: dict[str, Any], variants: list[dict[str, Any]]) -> list[float]:
+def run_name(variant: Values) -> str:
+    return ",".join(f"{name}={Path(str(value)).name}" for name, value in sorted(variant.items()))
+
+
+def val_losses(out: Path, base: Values, variants: list[Values]) -> list[float]:
     """The final validation loss of each variant of `base`. Runs of one rank go side by side."""
-    runs = {out / ",".join(f"{k}={v}" for k, v in sorted(variant.items())): base | variant for variant in variants}
+    runs = {out / run_name(variant): base | variant for variant in variants}
     alone = all(settings.get("nproc", 1) == 1 for settings in runs.values())
-    return [summary["val_loss"] for summary in run_all(runs, probe().cores if alone else 1)]
+    summaries = dict(zip(runs, run_all(runs, probe().cores if alone else 1), strict=True))
+    found = [summaries[out / run_name(variant)] for variant in variants]
+    return [summary["val_loss"] if summary["status"] == "done" else math.inf for summary in found]
+
+
+def length_to_reach(target: float, loss_at: Callable[[float], float], first: float, stride: float = 1.2) -> float:
+    """How many times as long a full schedule must be to end at `target`: between the two lengths that straddle it.
+    `loss_at` is known at 1, and is then asked from `first` on."""
+    losses, factor = {1.0: loss_at(1.0)}, first
+    for _ in range(4):
+        losses[factor] = loss_at(factor)
+        above, below = ([x for x in losses if (losses[x] > target) == side] for side in (True, False))
+        if above and below:
+            short, long = max(above), min(below)
+            return short * (long / short) ** ((losses[short] - target) / (losses[short] - losses[long]))
+        factor = round(max(losses) * stride if above else min(losses) / stride, 2)
+    return math.nan
 
 
 def best_rate(loss_at: Callable[[float], float], first: float) -> float:

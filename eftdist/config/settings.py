@@ -150,7 +150,7 @@ _main, _data, _run, _rule, _record, _restart, _spread, _rounds = map(
 class Settings:
     """A run's settings, resolved. A default of None is for `resolve` to decide; after it, None means not in use."""
 
-    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, a config.json or a hub id.")
+    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The shape: llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, a config.json or a hub id.")
     opt: str = _main("eftom", _opt, MATH, "NAME", "eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
     out: str = _main(None, _text, CALL, "DIR", "The run's folder; runs/MODEL-OPT by default.")
 
@@ -208,7 +208,7 @@ class Settings:
     diagnostics: bool = _record(False, parse_switch, FREE, "", "Log each layer's norm, angular update, update and residual.")
 
     resume: bool = _restart(False, parse_switch, CALL, "", "Go on with the run in --out; start it if there is none.")
-    fork_from: str | None = _restart(None, _text, FREE, "PATH", "Start from the weights of a run, a checkpoint, a transformers folder or a hub id.")
+    fork_from: str | None = _restart(None, _text, FREE, "PATH|ID", "Start from the weights of a run, a checkpoint, a transformers folder or a hub id; --lr is then a tenth by default.")
     branch_from: str | None = _restart(None, _text, FREE, "PATH", "Go on from a checkpoint with its state and place in the data, under other settings.")
     reset_lost_shards: bool = _restart(False, parse_switch, CALL, "", "Resume even though some ranks' files are gone, with their momentum reset.")
     stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and leave here; the schedule still runs to --steps.")
