@@ -23,16 +23,30 @@ def pretrain(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", metavar="", help="Print the sizes, and train nothing.", rich_help_panel="Main")
     ] = False,
+    gpu: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="With --dry-run: estimate times for a card such as rtx4090.", rich_help_panel="Main"
+        ),
+    ] = None,
 ) -> None:
     """Pretrain a Llama, on one GPU, on many, or across nodes."""
     began, values = time.monotonic(), parse(flags)
     from eftdist.config.overrides import Overrides
 
+    if gpu and not dry_run:
+        raise BadInput(
+            "--gpu is for planning with --dry-run. To choose among this machine's, set CUDA_VISIBLE_DEVICES."
+        )
     overrides = Overrides.read(config, values)  # finds most typos before the seconds that importing torch takes
     from eftdist.train import pretrain as training
 
     if dry_run:
-        training.dry_run(overrides, View())
+        from eftdist.train.forecast import show_forecast
+
+        plan = training.dry_run(overrides, gpu, View())
+        if gpu or (plan.settings.link and plan.machine.peak(plan.settings.precision)):
+            show_forecast(plan, flags, config, View())
         return
     with View() as view:
         status = training.pretrain(overrides, view, began)

@@ -150,6 +150,12 @@ def _find(request: Request, reporter: Reporter) -> Source:
     )
 
 
+def describe_source(request: Request, reporter: Reporter) -> None:
+    """Says which files would be read, and refuses what `prepare` would, short of reading them."""
+    if not is_prepared(request.data):
+        _find(request, reporter)
+
+
 def file_roles(request: Request) -> list[dict[str, str]]:
     """Each local file that the request reaches: its `path`, its `role` (train, validation or left out) and the
     `reason`. A prepared folder has none."""

@@ -2,19 +2,7 @@
 
 from dataclasses import dataclass
 
-# Of a rank's computing, the part during which gradients can already travel: backward, less its first bucket.
-_OVERLAP = 0.5
-_LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
-
-
-def waiting(transfer: float, compute: float) -> float:
-    """Seconds that a step waits, if its bytes take `transfer` seconds. The half that comes down overlaps nothing."""
-    return transfer / 2 + max(transfer / 2 * _LAST_BUCKET, transfer / 2 - _OVERLAP * compute)
-
-
-def transfer_behind(waited: float, compute: float) -> float:
-    """The inverse of `waiting`."""
-    return min(waited * 2 / (1 + _LAST_BUCKET), waited + _OVERLAP * compute)
+from eftdist.train.forecast import waiting
 
 
 def link_bytes(parameters: int, bytes_both_ways: float, nodes: int) -> float:

@@ -25,6 +25,7 @@ from eftdist.models.shapes import model_label
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
+from eftdist.train.forecast import transfer_behind
 from eftdist.train.job import configure
 
 FORMAT_VERSION = 1
@@ -116,7 +117,7 @@ def _link_rate(rows: list[dict[str, Any]]) -> tuple[float | None, float]:
     if not spread:
         return None, TCP_PAYLOAD
     row = max(spread, key=lambda row: row["wait_seconds"] / row["step_seconds"])
-    rate = 8 * row["wire_bytes"] / projection.transfer_behind(row["wait_seconds"], row["compute_seconds"])
+    rate = 8 * row["wire_bytes"] / transfer_behind(row["wait_seconds"], row["compute_seconds"])
     bound = row["link"] and row["wait_seconds"] > row["compute_seconds"]
     return rate, min(1.0, rate / row["link"]) if bound else TCP_PAYLOAD
 

@@ -12,6 +12,7 @@ from typing import Any
 from eftdist import processes
 from eftdist.checkpoint.format import read_manifest, saved_steps, step_folder, verify_own
 from eftdist.checkpoint.resume import Checkpoint, open_checkpoint, refuse_to_restart, tidy
+from eftdist.cluster.addresses import resolve_address
 from eftdist.cluster.placement import Placement, find_placement
 from eftdist.cluster.rank import ExitStatus, Launch, Rank
 from eftdist.cluster.supervisor import run_node
@@ -56,7 +57,7 @@ def _hosting(s: Settings) -> Iterator[Callable[[], None]]:
     """Node 0 hosts the coordinator, unless the address is another machine's or something serves it already. Gives a
     function that waits for the other nodes to leave."""
     try:
-        listener = listen((s.master_addr or "", s.master_port or 0)) if s.node_rank == 0 else None
+        listener = listen((resolve_address(s.master_addr or ""), s.master_port or 0)) if s.node_rank == 0 else None
     except OSError:
         listener = None
     if not listener:
@@ -128,7 +129,7 @@ def _refusal(note: Note, hello: Note) -> BadInput:
 
 
 def _ask(job: Job, rank: Rank, secret: bytes) -> tuple[Membership, Note]:
-    s, address = job.settings, (job.settings.master_addr or "", job.settings.master_port or 0)
+    s, address = job.settings, (resolve_address(job.settings.master_addr or ""), job.settings.master_port or 0)
     hello = {"node": s.node_rank, "ranks": rank.world.size, "share": s.share, "saved": _offers(job, rank.reporter)}
     hello |= {"identity": _shared_identity(job.identity), "nodes": s.nodes, "min_nodes": s.min_nodes}
     hello |= {"timeout": s.rank_timeout}

@@ -1,12 +1,13 @@
 """What a run will cost, worked out before it starts, and the choices that follow from that."""
 
+import contextlib
 import math
 import os
 from dataclasses import replace
 
 from eftdist.cluster import hardware
 from eftdist.config.settings import Settings
-from eftdist.engines.kinds import engine_class
+from eftdist.engines.kinds import ENGINES, engine_class
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.exchange.base import Cost
@@ -57,6 +58,10 @@ def checkpoint_bytes(plan: Plan) -> float:
 def wants_compiling(plan: Plan) -> bool:
     repays = plan.model.flops_per_token * plan.tokens / plan.ranks >= _COMPILE_FROM_FLOPS[plan.device_type]
     return repays if plan.settings.compile is None else plan.settings.compile
+
+
+def compiling(plan: Plan) -> str:
+    return "not compiled" if not plan.compiled else "compiled" if plan.model.fast else "only the update compiled"
 
 
 def with_micro_batch(plan: Plan) -> Plan:
@@ -115,15 +120,20 @@ def _saves_on_the_way(s: Settings, seconds: float) -> bool:
     return by_step or seconds * last / s.steps > parse_duration(s.save_interval)
 
 
+def alternatives(plan: Plan) -> list[Plan]:
+    """The plan under its own exchange, and under each other that is worth a thought and that its engine can run."""
+    s, found = plan.settings, []
+    for name, kind in EXCHANGES.items():
+        if name == s.exchange or (kind.pools and (kind.synchronous or plan.nodes > 1)):
+            settings = replace(s, exchange=name, sync_every=None if kind.synchronous else s.sync_every)
+            with contextlib.suppress(BadInput):
+                found.append(replace(plan, settings=ENGINES[s.engine].complete(settings)))
+    return found
+
+
 def _traffic_rows(plan: Plan) -> list[list[str]]:
     """For the run's exchange, then for the others that its engine could run."""
-    costs = {plan.settings.exchange: cost(plan)}
-    for name in (name for name, kind in EXCHANGES.items() if kind.pools and name not in costs):
-        other = replace(plan.settings, exchange=name)
-        try:
-            costs[name] = cost(replace(plan, settings=engine_class(other).complete(other)))
-        except BadInput:
-            continue
+    costs = {plan.settings.exchange: cost(plan)} | {each.settings.exchange: cost(each) for each in alternatives(plan)}
     rows = []
     parts = [("in_node", "within a node, from a rank", plan.local_ranks), ("between_nodes", "from a node", plan.nodes)]
     for part, title, _ in (part for part in parts if part[2] > 1):
@@ -141,7 +151,7 @@ def show_plan(plan: Plan, reporter: Reporter) -> None:
         ["ranks", f"{plan.ranks} ({plan.machine.name})"],
         [
             "step",
-            f"{s.precision}, {counted(plan.micro_batch, 'row')} a pass, {'' if plan.compiled else 'not '}compiled",
+            f"{s.precision}, {counted(plan.micro_batch, 'row')} a pass, {compiling(plan)}",
         ],
         ["memory a rank", show_bytes(sum(parts.values()))],
         *([f"  {part}", show_bytes(size)] for part, size in parts.items() if size),

@@ -15,8 +15,7 @@ from eftdist.cluster.rank import ExitStatus, Launch, Rank
 from eftdist.cluster.rendezvous import reserve_port, resolve_address
 from eftdist.cluster.supervisor import run_node
 from eftdist.config.overrides import Overrides, data_requests
-from eftdist.data.cache import is_prepared
-from eftdist.data.sources import find_source
+from eftdist.data.cache import describe_source
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, Exit
 from eftdist.exchange.kinds import EXCHANGES
@@ -38,15 +37,16 @@ def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placeme
     return estimates.with_micro_batch(replace(plan, compiled=estimates.wants_compiling(plan)))
 
 
-def dry_run(overrides: Overrides, reporter: Reporter) -> None:
-    machine = hardware.probe()
+def dry_run(overrides: Overrides, gpu: str | None, reporter: Reporter) -> Plan:
+    """For this machine, or for one with the card `gpu`."""
+    machine = hardware.machine_with(gpu, overrides.values.get("nproc", 1)) if gpu else hardware.probe()
     values = {"node_rank": 0, "master_addr": "127.0.0.1"} | overrides.values  # planning needs neither
     plan = plan_run(overrides, machine, find_placement(values, machine.gpus), reporter)
-    for request in (request for request in data_requests(plan.settings) if not is_prepared(request.data)):
-        how = {"txt_documents": request.txt_documents, "reading": request.reading}
-        find_source(request.data, request.val_data, request.text_column, reporter, **how)  # type: ignore[arg-type]
+    for request in data_requests(plan.settings):
+        describe_source(request, reporter)
     estimates.show_plan(plan, reporter)
     estimates.warn_of_limits(plan, reporter)
+    return plan
 
 
 def _interrupt(number: int) -> None:

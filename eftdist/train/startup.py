@@ -143,7 +143,7 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
     reuse = _reuse(sources[0]) if len(sources) == 1 else f"from {len(sources)} sources"
     reporter.note(
         f"{counted(s.steps, 'step')} of {s.batch_size} × {s.seq_len} tokens ({reuse}), "
-        f"{counted(plan.micro_batch, 'row')} a pass, {'compiled' if plan.compiled else 'not compiled'}."
+        f"{counted(plan.micro_batch, 'row')} a pass, {estimates.compiling(plan)}."
     )
     for source, step in zip(sources, job.mixture.runs_out(), strict=True):
         if len(sources) > 1:

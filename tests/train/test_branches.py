@@ -83,7 +83,9 @@ def test_a_mixture_gives_each_sources_epochs_and_loss_on_any_ranks(cli):
 
 def test_eval_warns_of_rows_that_the_run_trained_on(cli):
     cli(f"{TINY} --out run --data short.txt")
-    assert "the run trained on at least" in cli("eval run --data short.txt") and "the run trained" not in cli("eval run")
+    assert "the run trained on at least" in cli("eval run --data short.txt") and "the run trained" not in cli(
+        "eval run"
+    )
 
 
 def test_a_run_of_the_first_release_goes_on_with_the_files_that_it_chose(cli):

@@ -190,3 +190,19 @@ def test_on_a_card_with_every_fast_path(cli, spread):
     cli(f"{TINY} --out card {spread} --compile --stop-at 10", CUDA_VISIBLE_DEVICES="0")
     cli(f"{TINY} --out card {spread} --resume", CUDA_VISIBLE_DEVICES="0")
     assert cli.summary("card")["val_loss"] == pytest.approx(cli.summary("cpu")["val_loss"], abs=0.05)
+
+
+def test_planning_from_a_laptop_ends_in_a_command_that_is_taken(cli):
+    output = cli("pretrain --model llama-350m --batch-size 128 --dry-run --gpu rtx4090 --link 1gbit --nodes 2")
+    table = output[output.index("Estimates, not measurements") :].splitlines()
+    gains = {line.split()[0].rstrip(","): float(line.split()[-2].rstrip("×")) for line in table if line.endswith("×")}
+    assert gains["dense"] < gains["one"] == 1 < gains["onebit"] < gains["local"] < 2
+    assert "--exchange local --link 1000mbit --node-rank 0" in table[-1]
+    assert "from a node, local" in cli(table[-1].removeprefix("eftdist ") + " --dry-run")
+
+
+def test_a_dry_run_tells_the_bytes_within_and_between_nodes_apart(cli):
+    line = "pretrain --model llama-350m --precision bf16 --nodes 3 --nproc 2 --dry-run"
+    output = " ".join(cli(f"{line} --exchange onebit").split())
+    assert "within a node, from a rank, onebit 394 MB" in output and "from a node, onebit 69 MB" in output
+    assert "onebit" not in cli(f"{line} --engine deepspeed")

@@ -18,6 +18,7 @@ class Local(Dense):
     """Within a node, a step is dense's. What passes between nodes is the work of `Turns`."""
 
     name = "local"
+    steps_to_match = 1.3
     exact = synchronous = False
 
     @classmethod
