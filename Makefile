@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lock
+.PHONY: demo test kernels lint lock
 
 demo: .venv/installed
 	$(BIN)/eftdist pretrain --config demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2
+
+# The CUDA kernels with no card: generated, compiled, and interpreted against eager. Triton gets a folder of
+# its own, so that the other targets run without it.
+kernels: .venv/installed
+	test -d .venv/triton || $(BIN)/pip install --quiet --no-deps --target .venv/triton triton==3.7.1
+	PYTHONPATH=.venv/triton $(BIN)/python -m tests.card.kernels
 
 lint: .venv/installed
 	$(BIN)/ruff check .
