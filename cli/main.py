@@ -9,7 +9,7 @@ import typer
 
 import eftdist
 from eftdist import processes
-from eftdist.cli import experiments, lab, models, terminal, training
+from eftdist.cli import doctor, experiments, lab, models, terminal, training
 from eftdist.errors import Exit, Failure, gist
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
@@ -23,6 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sweep": experiments.sweep,
     "scale": experiments.scale,
     "lab": lab.lab,
+    "doctor": doctor.doctor,
 }
 # Their results are files, so a lost terminal must not end them. What the others print is their result.
 _LONG_RUNNING = ("pretrain", "prepare", "sweep", "scale", "lab")
