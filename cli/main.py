@@ -9,13 +9,14 @@ import typer
 
 import eftdist
 from eftdist import processes
-from eftdist.cli import doctor, experiments, lab, models, terminal, training
+from eftdist.cli import coordinate, doctor, experiments, lab, models, terminal, training
 from eftdist.errors import Exit, Failure, gist
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
 COMMANDS: dict[str, Callable[..., None]] = {
     "pretrain": training.pretrain,
     "prepare": training.prepare,
+    "coordinate": coordinate.coordinate,
     "export": models.export,
     "eval": models.evaluate,
     "generate": models.generate,
