@@ -27,7 +27,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor.doctor,
 }
 # Their results are files, so a lost terminal must not end them. What the others print is their result.
-_LONG_RUNNING = ("pretrain", "prepare", "sweep", "scale", "lab")
+_LONG_RUNNING = ("pretrain", "coordinate", "prepare", "sweep", "scale", "lab")
 for name, command in COMMANDS.items():
     app.command(name)(command)
 
