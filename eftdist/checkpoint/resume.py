@@ -76,7 +76,8 @@ def _survey(wanted: Wanted, world: World, step: int) -> tuple[dict[int, _Disk], 
         raise BadInput(refusal)
     # DeepSpeed's files, in a folder of their own, are listed only on the disk that has them.
     known = (report[1] for report in reports if report[1] and not any("/" in name for name in report[1]["files"]))
-    borrowed, disks = next(known, {}), dict[int, _Disk]()
+    borrowed: dict[str, Any] = next(known, {})
+    disks: dict[int, _Disk] = {}
     for rank, (keeper, *_) in enumerate(reports):
         disks.setdefault(keeper, _Disk([], reports[keeper][1] or borrowed, {})).ranks.append(rank)
     if lacking := [keeper for keeper, disk in disks.items() if not disk.manifest]:
@@ -175,7 +176,7 @@ def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpo
     """torch.distributed must have been started."""
     named = world.gather(list(saved_steps(wanted.folder.checkpoints)))
     steps = sorted({step for each in named for step in each}, reverse=True)
-    problems, with_gaps = [], None
+    problems, with_gaps = list[str](), None
     for step in steps:
         disks, problem = _survey(wanted, world, step)
         lost = {MANIFEST: problem} if problem else _copies(wanted, world, disks)[1]

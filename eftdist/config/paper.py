@@ -50,8 +50,8 @@ def published(settings: Settings, source: str, tokenizer: str) -> dict[int, dict
     if not losses or (source, tokenizer) != ("c4", "t5") or settings.lr != paper["lr"][settings.model][settings.opt]:
         return {}
     rule = RULES[settings.opt]
-    same = ("seq_len", "pack", "steps", "batch_size", "clip", "schedule", "fork_from", "rest_opt", "no_decay")
-    same += ("min_lr", "decay_steps", "schedule_start", "mix")
+    same = ["seq_len", "pack", "steps", "batch_size", "clip", "schedule", "fork_from", "rest_opt", "no_decay"]
+    same += ["min_lr", "decay_steps", "schedule_start", "mix"]
     expected = {name: getattr(defaults, name) for name in same} | {"warmup": defaults.steps // 10}
     expected |= {name: getattr(rule.hyper(), name) for name in rule.reads if name != "lead"}
     changed = {name for name, value in expected.items() if getattr(settings, name) != value}

@@ -39,7 +39,7 @@ from eftdist.models.spec import model_spec
 from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
-from eftdist.train.startup import _accelerator
+from eftdist.train.startup import start_accelerator
 
 Report = dict[str, Any]  # as JSON; docs/doctor.md has its fields
 _HUNG_AFTER = 600  # seconds of one check
@@ -112,7 +112,7 @@ def _examine(plan: Plan, show: Callable[[Report], None], journal: Path | None, r
     report: Report = {"passed": False, "ranks": world.size, "backend": world.backend}
     report |= {"precision": plan.settings.precision, "nodes": [nodes[each] for each in world.leaders], "checks": []}
     world.connect(plan.machine.gpus)
-    bench = Bench(plan, world, _accelerator(plan, separate_disks=True), not_compiled)
+    bench = Bench(plan, world, start_accelerator(plan, separate_disks=True), not_compiled)
     checks = [*pass_checks(bench), *speed_checks(bench), *exchange_checks(bench)]
     for index, check in enumerate(checks):
         if any(world.gather(rank.wants_pause())):

@@ -64,7 +64,7 @@ def split_by_weight(span: slice, weights: Sequence[float], count: int) -> list[s
     totals = list(accumulate(weights[span], initial=0.0))
     cuts = [min(range(len(totals)), key=lambda i: abs(totals[i] - totals[-1] * k / count)) for k in range(count + 1)]
     runs = [slice(span.start + start, span.start + stop) for start, stop in pairwise(cuts)]
-    return sorted(runs, key=lambda run: -sum(weights[run]))
+    return sorted(runs, key=lambda run: totals[run.start - span.start] - totals[run.stop - span.start])
 
 
 def matrix_weights(shapes: Sequence[Shape]) -> list[float]:

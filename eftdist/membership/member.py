@@ -104,7 +104,7 @@ class Membership:
         """For `ready` to give something. What has come already is good even after a halt."""
 
         def halt() -> str | None:
-            lost = self._failure and "the coordinator is gone, or out of reach"
+            lost = "the coordinator is gone, or out of reach" if self._failure else None
             return next((note["halt"] for note in self._notes if "halt" in note), lost)
 
         with self._changed:

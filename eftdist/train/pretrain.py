@@ -10,11 +10,12 @@ from pathlib import Path
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster import hardware
+from eftdist.cluster.addresses import resolve_address
 from eftdist.cluster.placement import Placement, check_batch_fits, find_placement
 from eftdist.cluster.rank import ExitStatus, Launch, Rank
-from eftdist.cluster.rendezvous import reserve_port, resolve_address
+from eftdist.cluster.rendezvous import reserve_port
 from eftdist.cluster.supervisor import run_node
-from eftdist.config.overrides import Overrides, data_requests
+from eftdist.config.overrides import Overrides, Values, data_requests
 from eftdist.data.cache import describe_source
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, Exit
@@ -29,7 +30,7 @@ from eftdist.train.startup import start
 
 def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
     """Until the nodes have met, this takes the others to be like this one."""
-    where = {"nodes": placement.nodes, "node_rank": placement.node}
+    where: Values = {"nodes": placement.nodes, "node_rank": placement.node}
     where |= {"master_addr": placement.address, "master_port": placement.port}
     settings = configure(Overrides(overrides.values | where), machine, placement.ranks, reporter)
     check_batch_fits(settings.batch_size, placement.world or placement.local_ranks + placement.nodes - 1)

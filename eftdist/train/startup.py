@@ -90,7 +90,7 @@ def _plan(job: Job, world: World) -> Plan:
     return replace(plan, micro_batch=min(world.gather(plan.micro_batch)))
 
 
-def _accelerator(plan: Plan, separate_disks: bool) -> Any:
+def start_accelerator(plan: Plan, separate_disks: bool) -> Any:
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]  # our settings decide, not a config that `accelerate launch` has found
     if plan.machine.gpus and not check_cuda_p2p_ib_support():  # RTX 4000 cards
@@ -187,7 +187,7 @@ def start(job: Job, rank: Rank) -> Trainer | None:
     elif s.branch_from and not (admission and "join" in admission.note):
         saved = parent_checkpoint(s, verifies=world.local_rank == 0)
         reporter.note(f"Branching from {s.branch_from}, after step {saved.step:,}.")
-    accelerator = _accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
+    accelerator = start_accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
     engine = _engine(plan, rank, accelerator, saved, admission)
     batcher = Batcher(
         world.rank,
