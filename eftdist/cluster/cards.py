@@ -1,4 +1,4 @@
-"""Common cards, by their makers' data sheets."""
+"""Common cards' nominal figures. They serve estimates and MFU, and have not been checked against the cards."""
 
 import re
 from dataclasses import dataclass
