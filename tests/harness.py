@@ -3,6 +3,7 @@
 They are forked from a server that has imported torch and transformers, which saves ten seconds each.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from eftdist.experiments import network
 from eftdist.optim.fusion import can_compile
 
 REPOSITORY = Path(__file__).parent.parent
@@ -26,6 +28,7 @@ FIXTURES = REPOSITORY / "tests" / "fixtures"
 C4 = REPOSITORY.parent / "shared" / "c4" / "en"
 needs_c4 = pytest.mark.skipif(not C4.is_dir(), reason="needs the C4 sample in ../shared/c4")
 needs_compiler = pytest.mark.skipif(not can_compile(torch.device("cpu")), reason="needs a C++ compiler")
+needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["eftdist.train.pretrain", "eftdist.cli.main", "tests.harness"])
@@ -65,7 +68,7 @@ def on_ranks(size, function, *arguments, timeout=240):
         return [torch.load(folder / str(rank), weights_only=False) for rank in range(size)]
 
 
-def _command(arguments, log, cwd, environment, before):
+def _command(arguments, log, cwd, environment, before, module):
     os.setsid()
     os.chdir(cwd)
     os.environ.update(environment)
@@ -74,6 +77,9 @@ def _command(arguments, log, cwd, environment, before):
             os.dup2(file.fileno(), descriptor)
     if before:
         before()
+    if module:
+        sys.argv = [module, *arguments]
+        sys.exit(importlib.import_module(module).main())
     from eftdist.cli.main import run
 
     sys.exit(run(arguments))
@@ -109,17 +115,18 @@ class Command:
 
 
 class Cli:
-    """Runs `eftdist ...` in a folder of its own. `before` runs in the new process first."""
+    """Runs `eftdist ...` in a folder of its own. `before` runs in the new process first, and `module` names another
+    program's."""
 
     def __init__(self, folder, cache):
         self.folder, self.started = folder, []
         self.environment = {"XDG_CACHE_HOME": str(cache), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
-    def start(self, line, *more, before=None, **environment):
+    def start(self, line, *more, before=None, module=None, **environment):
         log = self.folder / f"command-{len(self.started)}.log"
         arguments = [*shlex.split(line), *map(str, more)]
         process = _context.Process(
-            target=_command, args=(arguments, log, self.folder, self.environment | environment, before)
+            target=_command, args=(arguments, log, self.folder, self.environment | environment, before, module)
         )
         process.start()
         self.started.append(process)

@@ -21,9 +21,7 @@ from eftdist.cluster.supervisor import run_node
 from eftdist.errors import Exit
 from eftdist.experiments import network
 from eftdist.reporter import Reporter
-from tests.harness import free_port
-
-needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
+from tests.harness import free_port, needs_namespaces
 
 
 class Printer(Reporter):

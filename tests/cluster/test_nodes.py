@@ -1,22 +1,15 @@
 """Several nodes, each a launcher of its own: on loopback, and in network namespaces for the kernel's byte counters."""
 
 import json
-import shutil
 import signal
 from functools import partial
 
 import pytest
 
 from eftdist.experiments import network
-from tests.harness import assert_same_curve, free_port
+from tests.harness import assert_same_curve, free_port, needs_namespaces, nodes
 
 TINY = "pretrain --config tiny.yaml"
-needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
-
-
-def nodes(cli, line, *own):
-    meeting = f"--nodes {len(own)} --master-addr 127.0.0.1 --master-port {free_port()}"
-    return [cli.start(f"{line} {meeting} --node-rank {node} {flags}") for node, flags in enumerate(own)]
 
 
 def test_unequal_nodes_sharing_a_folder(cli):
@@ -51,20 +44,32 @@ def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
     last = cli.folder / "b/checkpoints/step-00000008"
     draft = last.rename(last.with_suffix(".partial"))
     if progress == "half written":
-        (draft / "checkpoint.json").unlink()
+        for name in ("checkpoint.json", "rank-00001.safetensors"):
+            (draft / name).unlink()
     for node in nodes(cli, line, "--out a", "--out b"):
         assert f"Resuming after step {4 if progress == 'half written' else 8}" in node.wait()
     for run in ("a", "b"):
         assert cli.losses(run) == cli.losses("calm") and cli.weights(run) == cli.weights("calm")
 
 
-def test_leaving_separate_disks_needs_all_rank_files(cli):
+def test_on_another_layout_nodes_fetch_what_they_lack(cli):
+    cli(f"{TINY} --out calm")
     for node in nodes(cli, f"{TINY} --stop-at 4", "--out a", "--out b"):
         node.wait()
-    assert "copy rank-00001.safetensors" in cli("pretrain --out a --resume", expect=2)
-    shard = "checkpoints/step-00000004/rank-00001.safetensors"
-    shutil.copy(cli.folder / "b" / shard, cli.folder / "a" / shard)
-    assert "Done" in cli("pretrain --out a --resume")
+    for node in nodes(cli, f"{TINY} --resume", "--out a", "--out empty", "--out b"):
+        assert "Resuming after step 4" in node.wait() and "Fetching rank-0000" in node.output
+    assert_same_curve(cli, "a", "calm", 1e-3)
+    assert cli.weights("empty") == cli.weights("a")
+
+
+def test_a_shard_that_is_gone_for_good_is_named_and_can_be_reset(cli):
+    for node in nodes(cli, f"{TINY} --exchange onebit --stop-at 10", "--out a", "--out b"):
+        node.wait()
+    error = cli("pretrain --out a --resume", expect=2)
+    assert all(fact in error for fact in ("of step 10", "rank-00001", "node 1 saved it", "--reset-lost-shards"))
+    assert "with its momentum at zero" in cli("pretrain --out a --resume --reset-lost-shards")
+    losses = [record["loss"] for record in cli.metrics("a")]
+    assert len(losses) == 20 and max(losses[10:]) < losses[9] + 0.1 and losses[-1] < losses[9] - 0.2
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -121,10 +126,11 @@ def test_bits_on_the_wire_by_the_kernels_counters(cli):
     assert summary["wire_bytes"] == pytest.approx(sent, rel=0.1)
     pooled, _, _ = link_bytes(cli, "pooled", "--exchange onebit --nproc 2")
     assert pooled == pytest.approx(sent, rel=0.1)
+    assert 2 * cli.summary("pooled1")["link_bytes"] == pytest.approx(pooled, rel=0.1), "each rank sends half"
 
 
 @needs_namespaces
 def test_a_dense_run_on_a_slow_link_says_what_onebit_would_take(cli):
     sent, summary, output = link_bytes(cli, "dense", "--exchange dense", rate=60e6)
     assert summary["wire_bytes"] == pytest.approx(sent, rel=0.1)
-    assert output.count("With --exchange onebit it would take") == 1
+    assert output.count("With --exchange onebit it would take") == output.count("--exchange local --link auto") == 1

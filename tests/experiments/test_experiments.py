@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from eftdist.errors import BadInput
 from eftdist.exchange.rounds.turns import SYNC_EVERY
-from eftdist.experiments import network
 from eftdist.experiments.grid import flag_axes, points
 from eftdist.train import forecast
-from tests.harness import REPOSITORY
+from tests.harness import REPOSITORY, needs_namespaces
 
 SWEEP = "sweep --config tiny.yaml --out sweep"
 
@@ -93,9 +92,6 @@ def test_eval_and_generate(cli):
 @given(st.floats(0, 100), st.floats(0, 100))
 def test_the_link_is_inferred_by_inverting_the_model_of_waiting(transfer, compute):
     assert forecast.transfer_behind(forecast.waiting(transfer, compute), compute) == pytest.approx(transfer)
-
-
-needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
 
 
 def test_a_shaped_link_that_cannot_be_made_says_what_it_needs(cli):
