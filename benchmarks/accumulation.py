@@ -22,7 +22,7 @@ def main() -> None:
         return torch.cat([param.grad.flatten().float() for param in model.parameters()])
 
     rows = []
-    for passes in (1, 4, 16, 64, 256):
+    for passes in (1, 4, 16, 64, 256)[: 2 if args.smoke else None]:
         exact = gradient(passes, torch.float32, torch.float32)
         errors = [gradient(passes, torch.bfloat16, buffer) - exact for buffer in (torch.float32, torch.bfloat16)]
         rows.append([passes, *(f"{error.norm() / exact.norm():.2%}" for error in errors)])

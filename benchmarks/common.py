@@ -25,7 +25,7 @@ from eftdist.train.job import Job, configure, make_job, planned_model
 SMALL = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2, "num_hidden_layers": 2}
 LARGER = "llama-9m"  # 1.1M parameters with the BPE below
 VOCABULARY = 1024
-SEEDS = (0, 1, 2)
+SEEDS: tuple[int, ...] = (0, 1, 2)
 
 Values = dict[str, Any]
 
@@ -54,7 +54,13 @@ def small_run(args: argparse.Namespace) -> dict[str, Any]:
         bpe.train_from_iterator((text for text, _ in zip(documents, range(5000), strict=False)), trainer)
         args.out.mkdir(parents=True, exist_ok=True)
         bpe.save(str(path))
-    rows = {"data": args.data, "tokenizer": str(path), "seq_len": 64, "pack": True, "eval_rows": 512}
+    rows = {
+        "data": args.data,
+        "tokenizer": str(path),
+        "seq_len": 64,
+        "pack": True,
+        "eval_rows": 8 if args.smoke else 512,
+    }
     return {"model": SMALL, **rows, "steps": args.steps, "log_every": 50}
 
 
@@ -95,11 +101,13 @@ def val_losses(out: Path, base: Values, variants: list[Values]) -> list[float]:
     return [summary["val_loss"] if summary["status"] == "done" else math.inf for summary in found]
 
 
-def length_to_reach(target: float, loss_at: Callable[[float], float], first: float, stride: float = 1.2) -> float:
+def length_to_reach(
+    target: float, loss_at: Callable[[float], float], first: float, tries: int = 4, stride: float = 1.2
+) -> float:
     """How many times as long a full schedule must be to end at `target`: between the two lengths that straddle it.
     `loss_at` is known at 1, and is then asked from `first` on."""
     losses, factor = {1.0: loss_at(1.0)}, first
-    for _ in range(4):
+    for _ in range(tries):
         losses[factor] = loss_at(factor)
         above, below = ([x for x in losses if (losses[x] > target) == side] for side in (True, False))
         if above and below:
@@ -109,7 +117,7 @@ def length_to_reach(target: float, loss_at: Callable[[float], float], first: flo
     return math.nan
 
 
-def best_rate(loss_at: Callable[[float], float], first: float) -> float:
+def best_rate(loss_at: Callable[[float], float], first: float, smoke: bool = False) -> float:
     """Moves from `first` by factors of √2, to a learning rate that beats both its neighbours."""
 
     def rate(rung: int) -> float:
@@ -117,7 +125,7 @@ def best_rate(loss_at: Callable[[float], float], first: float) -> float:
 
     losses: dict[int, float] = {}
     best = 0
-    while untried := [rung for rung in (best - 1, best, best + 1) if rung not in losses]:
+    while not smoke and (untried := [rung for rung in (best - 1, best, best + 1) if rung not in losses]):
         losses |= {rung: loss_at(rate(rung)) for rung in untried}
         best = min(losses, key=losses.__getitem__)
     return rate(best)

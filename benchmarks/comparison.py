@@ -1,13 +1,12 @@
-"""All eleven rules on the small model, through `sweep` and `report`, with the same budget for each.
+"""The paper's eleven rules on the small model, through `sweep` and `report`, with the same budget for each.
 
 Each rule gets five learning rates, each chosen from those before it, and then three seeds at its best. EFToM and AdamW
 then get seven further trials each, and keep every change that helps.
 """
 
 import math
-from typing import Any
 
-from benchmarks.common import arguments, small_run
+from benchmarks.common import SEEDS, Values, arguments, small_run
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cli.view import View
 from eftdist.experiments.grid import Point
@@ -23,8 +22,6 @@ RATES_TRIED = 5
 _SHARED = [{"lead": 1}, {"beta": 0.8}, {"beta": 0.95}, {"weight_decay": 0.1}, {"clip": 1}]
 FURTHER = {"eftom": [*_SHARED, {"p2": 0.1}, {"p2": 0.3}], "adamw": [*_SHARED, {"beta2": 0.95}, {"beta2": 0.99}]}
 TYPICAL_MOMENTUM = 2e-4  # a step is lr·|m|^p2, so a new p2 needs a new lr to be the same size
-
-Values = dict[str, Any]
 
 
 def next_rate(losses: dict[float, float]) -> float:
@@ -57,22 +54,26 @@ def main() -> None:
         print(*(f"{loss:.4f} {values}" for loss, values in zip(losses, batch, strict=True)), sep="\n", flush=True)
         return losses
 
-    tried: dict[str, dict[float, float]] = {opt: {} for opt in FIRST_RATES}
-    batch = [{"opt": opt, "lr": lr * factor} for opt, lr in FIRST_RATES.items() for factor in (1, 2)]
-    for _ in range(RATES_TRIED - 1):
+    first_rates = {opt: lr for opt, lr in FIRST_RATES.items() if opt in FURTHER or not args.smoke}
+    tried: dict[str, dict[float, float]] = {opt: {} for opt in first_rates}
+    batch: list[Values] = [{"opt": opt, "lr": lr * factor} for opt, lr in first_rates.items() for factor in (1, 2)]
+    for _ in range(1 if args.smoke else RATES_TRIED - 1):
         for values, loss in zip(batch, run(batch), strict=True):
             tried[values["opt"]][values["lr"]] = loss
         batch = [{"opt": opt, "lr": next_rate(losses)} for opt, losses in tried.items()]
-    best = {opt: {"opt": opt, "lr": min(losses, key=losses.__getitem__)} for opt, losses in tried.items()}
+    best: dict[str, Values] = {
+        opt: {"opt": opt, "lr": min(losses, key=losses.__getitem__)} for opt, losses in tried.items()
+    }
 
     tuned = {opt: (min(tried[opt].values()), best[opt]) for opt in FURTHER}
-    for changes in zip(*FURTHER.values(), strict=True):
+    for changes in list(zip(*FURTHER.values(), strict=True))[: 1 if args.smoke else None]:
         batch = [changed(tuned[opt][1], change) for opt, change in zip(FURTHER, changes, strict=True)]
         for values, loss in zip(batch, run(batch), strict=True):
             tuned[values["opt"]] = min(tuned[values["opt"]], (loss, values), key=lambda pair: pair[0])
 
+    seeds = SEEDS[:1] if args.smoke else SEEDS
     finals = [*best.values(), best["eftom"] | {"lead": 1}, *(best[opt] | {"precision": "bf16-pure"} for opt in FURTHER)]
-    batch = [values | {"seed": seed} for values in [*finals, *(x for _, x in tuned.values())] for seed in (0, 1, 2)]
+    batch = [values | {"seed": seed} for values in [*finals, *(x for _, x in tuned.values())] for seed in seeds]
     batch = list({point(values).name: values for values in batch}.values())
     run(batch)
     report([out / point(values).name for values in batch], args.out / "report", View())

@@ -9,14 +9,15 @@ from collections import Counter
 from itertools import cycle
 from pathlib import Path
 
-from benchmarks.common import SMALL
+from benchmarks.common import SMALL, Values
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import probe
 from eftdist.config.settings import parse
 from eftdist.experiments.runner import last_words, start_run
 
 MODES = [{"exchange": "dense"}, {"exchange": "onebit", "precision": "bf16"}, {"exchange": "vote", "opt": "signum"}]
-RUN = {"model": SMALL, "data": "builtin", "tokenizer": "bytes", "seq_len": 32, "batch_size": 6, "steps": 150}
+MODES += [{"exchange": "local", "opt": "muon", "sync_every": "8"}]
+RUN: Values = {"model": SMALL, "data": "builtin", "tokenizer": "bytes", "seq_len": 32, "batch_size": 6, "steps": 150}
 RUN |= {"nproc": 2, "log_every": 1, "eval_rows": 8, "eval_every": 20, "save_every": 3, "keep": 1, "resume": True}
 
 
@@ -47,12 +48,14 @@ def phase(home: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
-    wanted, chance, kills, runs = parser.parse_args().kills, random.Random(0), Counter(), 0
+    parser.add_argument("--smoke", action="store_true", help="one exchange, only to see that it runs")
+    args = parser.parse_args()
+    modes, chance, kills, runs = MODES[-1:] if args.smoke else MODES, random.Random(0), Counter[str](), 0
     with tempfile.TemporaryDirectory() as name:
         calm, seconds = {}, {}
-        for mode in cycle(MODES):
+        for mode in cycle(modes):
             key, home = mode["exchange"], Path(name, "work")
-            if kills.total() >= wanted and runs >= len(MODES):
+            if kills.total() >= args.kills and runs >= len(modes):
                 break
             if key not in calm:
                 start = time.monotonic()
@@ -60,7 +63,7 @@ def main() -> None:
                 calm[key], seconds[key] = result(Path(name, key)), time.monotonic() - start
             shutil.rmtree(home, ignore_errors=True)
             # A window that starts short, so that kills land in prepare too, and grows, so that the run ends.
-            window = seconds[key] / 40
+            window = seconds[key] / (2 if args.smoke else 40)
             while not attempt(home, mode, chance.uniform(0, window)):
                 kills[phase(home)] += 1
                 window *= 1.2

@@ -65,7 +65,7 @@ def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Pat
     dist.init_process_group("gloo", f"tcp://{address}:29500", rank=rank, world_size=2)
     s, records, seconds = job.settings, [], 0.0
     module = Loss(job)
-    optimizer = torch.optim.AdamW(module.parameters(), s.lr, weight_decay=s.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(module.parameters(), s.lr, weight_decay=s.weight_decay or 0, fused=True)
     forward, update = _stepper(module, optimizer, peer, s.batch_size)
     batcher, clock = Batcher(rank, 2, s.batch_size // 2, pin=False), time.perf_counter()
     for step, batch in batcher.steps(job.rows("train"), range(1, s.steps + 1), s.batch_size, s.seed):

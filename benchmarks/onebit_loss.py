@@ -5,18 +5,20 @@ Both take the same learning rate, one at which seeds agree: a little higher, som
 the rest, which would hide a gap of 0.5%. The sign limit runs at two rates, since its gap depends on the rate.
 """
 
-from benchmarks.common import arguments, show, show_gap, show_losses, small_run, val_losses
+from benchmarks.common import SEEDS, Values, arguments, show, show_gap, show_losses, small_run, val_losses
 
-SIGN_LIMIT = {"opt": "eftom", "p1": 2, "p2": 0}
-RULES = [("eftom", {"opt": "eftom", "lr": 4e-3}), *(("sign limit", SIGN_LIMIT | {"lr": lr}) for lr in (7e-4, 5e-4))]
+SIGN_LIMIT: Values = {"opt": "eftom", "p1": 2, "p2": 0}
+RULES: list[tuple[str, Values]] = [
+    ("eftom", {"opt": "eftom", "lr": 4e-3}),
+    *(("sign limit", SIGN_LIMIT | {"lr": lr}) for lr in (7e-4, 5e-4)),
+]
 LEADS = (0, 1, 2, 3)
-SEEDS = (0, 1, 2)
 
 
 def main() -> None:
     args = arguments(__doc__, steps=1000).parse_args()
     base, rows = small_run(args), []
-    for name, rule in RULES:
+    for name, rule in RULES[: 1 if args.smoke else None]:
         dense = rule | {"exchange": "dense", "nproc": 1, "precision": "fp32", "seed": 0}
         losses = val_losses(args.out, base, [dense | {"lead": lead} for lead in LEADS])
         best = {"lead": LEADS[losses.index(min(losses))]}
@@ -24,7 +26,11 @@ def main() -> None:
         for precision in ("fp32", "bf16"):
             onebit = rule | {"exchange": "onebit", "nproc": 4}
             results = [
-                val_losses(args.out, base, [side | {"precision": precision, "seed": seed} for seed in SEEDS])
+                val_losses(
+                    args.out,
+                    base,
+                    [side | {"precision": precision, "seed": seed} for seed in SEEDS[: 1 if args.smoke else None]],
+                )
                 for side in (dense | best, onebit)
             ]
             gap = show_gap(results[1], results[0])

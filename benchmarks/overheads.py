@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from benchmarks.common import arguments, run_all, show
+from benchmarks.common import Values, arguments, run_all, show
 from eftdist import processes
 from eftdist.data.cache import Request, prepare
 from eftdist.data.sources import find_source
@@ -17,9 +17,9 @@ from eftdist.units import show_bytes, show_count
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
 
 
-def measure_prepare(corpus: Path, result: Path) -> None:
-    load_tokenizer("t5")  # pays for the imports, and for a download
-    request = Request(str(corpus), None, "text", "t5", 256, True, str(corpus.with_suffix(".cache")), 2**40, 64)
+def measure_prepare(corpus: Path, tokenizer: str, result: Path) -> None:
+    load_tokenizer(tokenizer)  # pays for the imports, and for a download
+    request = Request(str(corpus), None, "text", tokenizer, 256, True, str(corpus.with_suffix(".cache")), 2**40, 64)
     wall, cpu = time.perf_counter(), time.process_time()
     tokens = prepare(request, Reporter()).splits["train"].tokens
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
@@ -27,7 +27,7 @@ def measure_prepare(corpus: Path, result: Path) -> None:
     result.write_text(json.dumps([show_count(tokens), f"{wall:.1f} s", f"{cpu / wall:.1f}", show_bytes(memory)]))
 
 
-def preparing(data: str, out: Path) -> list[list[str]]:
+def preparing(data: str, tokenizer: str, out: Path) -> list[list[str]]:
     parts, rows = find_source(data, None, "text", Reporter()).train, []
     lines = [json.dumps({"text": text}) + "\n" for part in parts for text in part.documents()]
     for copies in (2, 20):
@@ -35,7 +35,7 @@ def preparing(data: str, out: Path) -> list[list[str]]:
         with corpus.open("w") as file:
             for _ in range(copies):
                 file.writelines(lines)
-        processes.start(measure_prepare, corpus, out / "result.json", cuda=False).join()
+        processes.start(measure_prepare, corpus, tokenizer, out / "result.json", cuda=False).join()
         rows.append(json.loads((out / "result.json").read_text()))
     return rows
 
@@ -53,8 +53,8 @@ def resuming(data: str, out: Path, late: int) -> list[list[str]]:
     return rows
 
 
-def saving(data: str, out: Path) -> list[list[str]]:
-    run = {"model": "llama-60m", "data": data, "batch_size": 2, "steps": 9, "save_every": 4, "eval_rows": 1}
+def saving(data: str, model: Values, out: Path) -> list[list[str]]:
+    run = model | {"data": data, "batch_size": 2, "steps": 9, "save_every": 4, "eval_rows": 1}
     [summary] = run_all({out / "saved": run | {"exchange": "onebit", "nproc": 1}})
     held, writing = (summary["save_seconds"][name] for name in ("held", "writing"))
     return [[f"{held:.2f} s", f"{writing:.2f} s", f"{held / writing:.0%}"]]
@@ -65,9 +65,14 @@ def main() -> None:
     work = args.out / "overheads"
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)
-    show(args.out / "prepare.json", ["tokens", "time", "cores in use", "peak memory"], preparing(args.data, work))
+    model: Values = {"model": TINY, "tokenizer": "bytes"} if args.smoke else {"model": "llama-60m"}
+    show(
+        args.out / "prepare.json",
+        ["tokens", "time", "cores in use", "peak memory"],
+        preparing(args.data, "bytes" if args.smoke else "t5", work),
+    )
     show(args.out / "resume.json", ["after step", "resuming"], resuming(args.data, work, args.steps))
-    show(args.out / "save.json", ["loop held", "writing", "share"], saving(args.data, work))
+    show(args.out / "save.json", ["loop held", "writing", "share"], saving(args.data, model, work))
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ takes that rate, and both look ahead by 2. `vote` is tuned on 2 ranks. It runs o
 slow on a few cores.
 """
 
-from benchmarks.common import arguments, best_rate, show, show_gap, show_losses, small_run, val_losses
+from benchmarks.common import SEEDS, arguments, best_rate, show, show_gap, show_losses, small_run, val_losses
 
 FIRST_RATE = 1e-3
-SEEDS = (0, 1, 2)
 
 
 def main() -> None:
@@ -16,16 +15,16 @@ def main() -> None:
     base = small_run(args) | {"opt": "signum", "batch_size": 32, "seq_len": 32}
 
     def losses(exchange: str, lr: float, **settings: object) -> list[float]:
-        seeds = SEEDS[:1] if exchange == "vote" or settings.get("nproc") == 32 else SEEDS
+        seeds = SEEDS[:1] if args.smoke or exchange == "vote" or settings.get("nproc") == 32 else SEEDS
         return val_losses(args.out, base, [settings | {"exchange": exchange, "lr": lr, "seed": seed} for seed in seeds])
 
     def cell(found: list[float]) -> str:
         return f"{show_losses(found)} ({show_gap(found, dense)})"
 
-    lr = best_rate(lambda lr: max(losses("dense", lr, lead=2)), FIRST_RATE)
+    lr = best_rate(lambda lr: max(losses("dense", lr, lead=2)), FIRST_RATE, args.smoke)
     dense = losses("dense", lr, lead=2)
-    ours = {ranks: losses("onebit", lr, nproc=ranks) for ranks in (2, 8, 32)}
-    vote_lr = best_rate(lambda lr: max(losses("vote", lr, nproc=2)), 2 * FIRST_RATE)
+    ours = {ranks: losses("onebit", lr, nproc=ranks) for ranks in (2, 8, 32)[: 1 if args.smoke else None]}
+    vote_lr = best_rate(lambda lr: max(losses("vote", lr, nproc=2)), 2 * FIRST_RATE, args.smoke)
     print(f"lr {lr} for dense and onebit, {vote_lr} for vote", flush=True)
     rows = [[n, show_losses(dense), cell(found), cell(losses("vote", vote_lr, nproc=n))] for n, found in ours.items()]
     show(args.out / "ranks_loss.json", ["ranks", "dense", "onebit", "vote"], rows)

@@ -6,6 +6,7 @@ all run a schedule half as long again, so that those that need more steps get th
 run on the slow link, and on one ten times as fast. Times leave out validation, and the first step, which compiles.
 """
 
+import argparse
 import json
 import math
 import statistics
@@ -67,9 +68,9 @@ def trial(run: Any, name: str, lr: float, steps: int) -> list[float]:
     return [run(name, UNSHAPED, compile=False, lr=lr, steps=steps, **seed)["loss"] for seed in ({}, {"seed": 1})]
 
 
-def tuned_rate(run: Any, name: str, steps: int) -> float:
+def tuned_rate(run: Any, name: str, args: argparse.Namespace) -> float:
     first = FIRST_RATES["eftom" if name.endswith("eftom") else "adamw"]
-    return best_rate(lambda lr: max(trial(run, name, lr, steps)), first)
+    return best_rate(lambda lr: max(trial(run, name, lr, args.steps)), first, args.smoke)
 
 
 def time_to(target: float, curve: list[tuple[float, float]]) -> float:
@@ -82,7 +83,7 @@ def time_to(target: float, curve: list[tuple[float, float]]) -> float:
 
 def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> None:
     with figure(path, 1, 2, (11, 4.2)) as (_, axes):
-        for axis, (rate, runs) in zip(axes, results.items(), strict=True):
+        for axis, (rate, runs) in zip(axes, results.items(), strict=False):
             for index, (name, run) in enumerate(runs.items()):
                 axis.plot(*zip(*run["curve"], strict=True), label=LABELS[name], **line_style(index))
             axis.axhline(target, color="gray", linewidth=0.8, label="the target")
@@ -92,20 +93,20 @@ def draw(results: dict[float, dict[str, Any]], target: float, path: Path) -> Non
 
 def main() -> None:
     args = arguments(__doc__, steps=400).parse_args()
-    run = partial(measure, args.out, small_run(args) | {"log_every": 10, "eval_rows": 256})
-    lrs = {name: tuned_rate(run, name, args.steps) for name in ("onebit-eftom", "onebit-adamw", "ddp")}
+    run = partial(measure, args.out, small_run(args) | {"log_every": 10, "eval_rows": 8 if args.smoke else 256})
+    lrs = {name: tuned_rate(run, name, args) for name in ("onebit-eftom", "onebit-adamw", "ddp")}
     target = trial(run, "ddp", lrs["ddp"], args.steps)[0]
-    lrs["zero1"] = lrs["ddp"]  # one mathematics
-    powers = [f"powersgd{rank}" for rank in POWERSGD_RANKS]
-    lrs |= dict.fromkeys(powers, tuned_rate(run, powers[len(powers) // 2], args.steps))
+    lrs["zero1"] = lrs["ddp"]  # the same arithmetic
+    powers = [f"powersgd{rank}" for rank in POWERSGD_RANKS[: 1 if args.smoke else None]]
+    lrs |= dict.fromkeys(powers, tuned_rate(run, powers[len(powers) // 2], args))
 
-    brief = partial(run, compile=True, lr=FIRST_RATES["adamw"], steps=60)
+    brief = partial(run, compile=not args.smoke, lr=FIRST_RATES["adamw"], steps=min(60, args.steps))
     free = {name: brief(name, UNSHAPED) for name in ("ddp", "dense-eftom", "onebit-eftom")}
     # DDP hides about half its compute behind the transfer, so this rate leaves it waiting for 90% of its step.
-    slow = round(8 * free["ddp"]["bytes"] / (9.5 * free["ddp"]["step"]), -6)
-    timed = partial(run, compile=True, eval_every=20, steps=round(STRETCH * args.steps))
+    slow = max(1e6, round(8 * free["ddp"]["bytes"] / (9.5 * free["ddp"]["step"]), -6))
+    timed = partial(run, compile=not args.smoke, eval_every=20, steps=round(STRETCH * args.steps))
     results, rows = {}, []
-    for rate in (slow, 10 * slow):
+    for rate in (slow, 10 * slow)[: 1 if args.smoke else None]:
         runs = {name: timed(name, rate, lr=lr) for name, lr in lrs.items()}
         times = {name: time_to(target, result["curve"]) for name, result in runs.items()}
         for name, result in runs.items():

@@ -10,13 +10,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from benchmarks.common import job_of, show
+from benchmarks.common import SMALL, job_of, show
 from eftdist import processes
 from eftdist.cluster.hardware import peak_memory, probe
 from eftdist.config.settings import parse
@@ -74,12 +75,14 @@ def contend(job: Job, make: Any, options: tuple[Any, ...], warmup: int, out: Pat
     batches = Batcher(0, 1, rows, device.type == "cuda").steps(
         job.rows("train"), range(1, s.steps + 1), s.batch_size, 0
     )
-    speeds = [batch.tokens / timed(lambda batch=batch: step(batch), device) for _, batch in batches]
+    speeds = [batch.tokens / timed(partial(step, batch), device) for _, batch in batches]
     out.write_text(json.dumps({"speeds": speeds[warmup:], "memory": peak_memory(device)}))
 
 
-def updates(model_name: str, device: torch.device, out: Path) -> None:
-    params = list(model_spec(model_name, 32_128, 256).build(torch.float32, device, 0).parameters())
+def updates(model_name: Any, device: torch.device, out: Path) -> None:
+    params = list(
+        model_spec(model_name, 128 if model_name is SMALL else 32_128, 256).build(torch.float32, device, 0).parameters()
+    )
     contenders = {
         "fused AdamW": lambda: torch.optim.AdamW(params, 1e-6, fused=True),
         "EFToM.step()": lambda: EFToM(params, 1e-6),
@@ -105,11 +108,16 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--pack", action="store_true")
     parser.add_argument("--steps", type=int, default=40 if machine.gpus else 6)
+    parser.add_argument("--smoke", action="store_true", help="a tiny model, not compiled, only to see that it runs")
     args, warmup = parser.parse_args(), 10 if machine.gpus else 1
     flags = {name: getattr(args, name) for name in ("data", "model", "batch_size", "pack", "steps")} | {"eval_rows": 1}
+    flags |= {"model": SMALL, "tokenizer": "bytes"} if args.smoke else {}
     job = job_of(parse(flags))
     rows = args.batch_size
-    contenders = {"transformers, eager": (peer, (None, rows)), "transformers, compiled": (peer, ("default", rows))}
+    contenders: dict[str, Any] = {
+        "transformers, eager": (peer, (None, rows)),
+        "transformers, compiled": (peer, ("default", rows)),
+    }
     if machine.gpus:
         modes = ("reduce-overhead", "max-autotune")
         contenders |= {f"transformers, compiled ({mode})": (peer, (mode, rows)) for mode in modes}
@@ -117,6 +125,7 @@ def main() -> None:
     else:  # shorter passes stay in a CPU's caches
         contenders["transformers, eager, 1 row a pass"] = (peer, (None, 1))
     contenders |= {"eftdist, eager": (ours, (False, "dense")), "eftdist, compiled": (ours, (True, "dense"))}
+    contenders = {name: x for name, x in contenders.items() if not (args.smoke and "compiled" in name)}
     args.out.mkdir(parents=True, exist_ok=True)
     table, first, scratch = [], None, args.out / "contender.json"
     flops = job.model.flops_per_token
@@ -133,7 +142,11 @@ def main() -> None:
     print(f"{args.model}, {rows} × 256 tokens, {job.settings.precision}, {machine.name}, torch {torch.__version__}")
     show(args.out / "step.json", ["", "tokens/s", "spread", "against eager", "MFU", "peak memory"], table)
     torch.set_num_threads(machine.cores)
-    updates(args.model if machine.gpus else "llama-60m", torch.device("cuda" if machine.gpus else "cpu"), args.out)
+    updates(
+        SMALL if args.smoke else args.model if machine.gpus else "llama-60m",
+        torch.device("cuda" if machine.gpus else "cpu"),
+        args.out,
+    )
 
 
 if __name__ == "__main__":
