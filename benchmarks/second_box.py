@@ -1,0 +1,239 @@
+"""Does a second box pay? `local` against one box and four peers, over real shaped links, in equal time. Needs root.
+
+`--part pace` times every contender on the first link, where bf16 DDP waits 70 times its compute, and `local` on others
+too. It needs the machine to itself. `--part loss` then gives each contender the steps that fit into the time that
+`local` takes for --steps, as a full schedule. Each gets three trials on seed 0, and its best runs on three seeds.
+Nothing is compiled, which gains little at this size.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import link_peers, round_peers
+from benchmarks.boxes import delayed, finish, start_box
+from benchmarks.common import (
+    SEEDS,
+    Values,
+    arguments,
+    job_of,
+    length_to_reach,
+    run_all,
+    run_name,
+    show,
+    show_gap,
+    show_losses,
+    small_run,
+    val_losses,
+)
+from eftdist import processes
+from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.config.settings import parse
+from eftdist.exchange import LocalSteps, ShardedOptimizer
+from eftdist.exchange.rounds.messages import Delivery, Status
+from eftdist.experiments.figures import figure
+from eftdist.experiments.network import Network
+from eftdist.units import show_bit_rate, show_bytes
+
+BATCH = 32
+WAITS = 70  # times its compute, for bf16 DDP on the first link
+UNSHAPED = 1e11
+MUON, ADAMW = {"opt": "muon", "lr": 1.2e-2}, {"opt": "adamw", "lr": 5e-3, "lead": 1, "clip": 1}
+_OUTER = ("outer_lr", "outer_beta")
+
+
+class Contender(NamedTuple):
+    kind: str  # box, one of our exchanges, or a peer
+    settings: Values
+    trials: list[Values]  # changes to `settings`
+
+
+_DILOCO: list[Values] = [
+    {"outer_lr": 0.7, "outer_beta": 0.9},
+    {"outer_lr": 0.7, "outer_beta": 0.5},
+    {"outer_lr": 1, "outer_beta": 0},
+]
+_SPARSE = [{"outer_lr": lr, "outer_beta": 0.95} for lr in (1.0, 1.5, 2.2)]
+CONTENDERS = {
+    "local": Contender("local", MUON, [{}, {"lr": 8e-3}, {"lr": 1.8e-2}]),
+    "one box": Contender("box", MUON, [{}, {"batch_size": BATCH // 2, "lr": 8e-3}, {"lr": 1.8e-2}]),
+    "onebit, large batch": Contender(
+        "onebit", MUON | {"batch_size": 4 * BATCH}, [{}, {"batch_size": 2 * BATCH}, {"lr": 1.8e-2}]
+    ),
+    "DiLoCo": Contender("diloco", ADAMW, _DILOCO),
+    "DiLoCo with Muon": Contender("diloco", MUON, _DILOCO),
+    "SparseLoCo": Contender("sparseloco", ADAMW, _SPARSE),
+    "SparseLoCo with Muon": Contender("sparseloco", MUON, _SPARSE),
+}
+PROJECTED = {"bf16 DDP": "ddp", "PowerSGD, rank 4": "powersgd4"}
+
+
+def _on_link(kind: str, values: Values, link: Network, out: Path) -> list[dict[str, Any]]:
+    if kind in ("local", "onebit", "dense"):
+        own = values | {"exchange": kind, "nodes": 2}
+        finish({node: start_box(link, node, own, out, own_core=True) for node in range(2)}, out)
+        return RunFolder(out / "node0").metrics()
+    outer = {name: values[name] for name in _OUTER if name in values}
+    job = job_of(parse({name: x for name, x in values.items() if name not in outer} | {"out": str(out)}))
+    train: Callable[..., None] = partial(round_peers.train, job, kind, outer)
+    train = train if kind in round_peers.PEERS else partial(link_peers.train, job, kind)
+    places = [(rank, link.namespace(rank), link.address(0), out / "records.json") for rank in range(2)]
+    finish(dict(enumerate(processes.start(train, *place, cuda=False) for place in places)), out)
+    return json.loads((out / "records.json").read_text())
+
+
+def measure(home: Path, base: Values, kind: str, settings: Values, rate: float, round_trip: float = 0) -> Values:
+    """One run's seconds a step, bytes a step by the kernel, and loss. The first fifth is not timed."""
+    out = home / f"{kind},{rate:.0f}bit,{round_trip}s,{run_name(settings)}"
+    if not (out / "result.json").exists():
+        out.mkdir(parents=True, exist_ok=True)
+        sent = 0
+        with nullcontext() if kind == "box" else Network(2, rate) as link:
+            if link:
+                with delayed(link, round_trip):
+                    records, sent = _on_link(kind, base | settings, link, out), link.bytes_sent(0)
+            else:
+                run_all({out / "run": base | settings}, at_once=2)  # which gives it one thread, as a node has
+                records = RunFolder(out / "run").metrics()
+        first, last = next(r for r in records if r["step"] >= records[-1]["step"] / 5), records[-1]
+        pace = (last["seconds"] - first["seconds"]) / max(1, last["step"] - first["step"])
+        result = {"step": pace, "bytes": sent / last["step"], "loss": last["val_loss"]}
+        (out / "result.json").write_text(json.dumps(result))
+    result = json.loads((out / "result.json").read_text())
+    print(out.name, result, flush=True)
+    return result
+
+
+def _shape(contender: Contender, trial: Values) -> Values:
+    """The settings of a trial that decide its pace."""
+    return contender.settings | contender.trials[0] | {name: trial[name] for name in ("batch_size",) if name in trial}
+
+
+def turn_seconds(base: Values) -> float:
+    """Encoding each fragment and taking its outer step, for two nodes: a whole round's work."""
+    torch.set_num_threads(1)
+    model = job_of(parse(base)).model.build(torch.float32, torch.device("cpu"), 0)
+    turns = LocalSteps(ShardedOptimizer(model.parameters(), fused=base["compile"]))._turns
+    began = 0.0
+    for turn in range(11 * len(turns.fragments)):
+        began = time.perf_counter() if turn == len(turns.fragments) else began
+        turns.count(1)
+        payload = turns.compose(turn, Status()).to_bytes()
+        turns.apply(Delivery({0: payload, 1: payload}))
+    return (time.perf_counter() - began) / 10
+
+
+def paces(args: argparse.Namespace, base: Values) -> Values:
+    run = partial(measure, args.out / "pace", base | {"eval_rows": 2})
+
+    def brief(steps: int) -> Values:
+        return {"steps": min(steps, args.steps)}
+
+    free = run("ddp", ADAMW | brief(100), UNSHAPED)
+    rate = round(8 * free["bytes"] / (WAITS * free["step"]), -4)
+    found: Values = {"rate": rate, "ddp_bytes": free["bytes"]}
+    for name, each in CONTENDERS.items():
+        for trial in each.trials[: 1 if args.smoke else None]:
+            shape = _shape(each, trial)
+            steps = (352 if each.kind == "local" else 220) * BATCH // shape.get("batch_size", BATCH)
+            steps = round_peers.DiLoCo.every if each.kind == "diloco" else steps  # a whole round
+            found[f"{name}/{run_name(shape)}"] = run(each.kind, shape | brief(steps), rate)
+    for name, kind in PROJECTED.items():
+        found[name] = run(kind, ADAMW | brief(6 if kind == "ddp" else 60), rate)
+    found["delayed"] = run("local", MUON | brief(352), rate, 0.1)
+    found["slower"] = run("local", MUON | {"link": f"{rate / 10_000:.0f}kbit"} | brief(352), rate / 10)
+    [folder] = (args.out / "pace").glob(f"local,{rate / 10:.0f}bit*/node0")
+    return found | {"slower_sync_every": RunFolder(folder).summary()["identity"]["sync_every"]}
+
+
+def draw(finals: dict[str, list[float]], seconds: float, rate: float, path: Path) -> None:
+    names = sorted(finals, key=lambda name: -mean(finals[name]))
+    with figure(path, 1, 1, (8, 3.4)) as (_, [axis]):
+        for row, name in enumerate(names):
+            axis.plot(
+                finals[name], [row] * len(finals[name]), "o", color="C0" if name == "local" else "gray", alpha=0.7
+            )
+        axis.set_yticks(range(len(names)), names)
+        title = f"After {seconds:.0f} s, on a link of {show_bit_rate(rate)}. A dot is a seed."
+        axis.set(title=title, xlabel="validation loss")
+
+
+def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
+    seeds, rate = SEEDS[:1] if args.smoke else SEEDS, pace["rate"]
+
+    def pace_of(name: str, trial: Values) -> Values:
+        return pace[f"{name}/{run_name(_shape(CONTENDERS[name], trial))}"]
+
+    seconds = args.steps * pace_of("local", {})["step"]
+
+    def losses(name: str, trial: Values, seeds: tuple[int, ...], factor: float = 1) -> list[float]:
+        each, steps = CONTENDERS[name], max(1, round(factor * seconds / pace_of(name, trial)["step"]))
+        variants = [each.settings | trial | {"steps": steps, "seed": seed} for seed in seeds]
+        if each.kind == "box":
+            return val_losses(args.out / "box", base, variants)
+        return [measure(args.out / "loss", base, each.kind, variant, rate)["loss"] for variant in variants]
+
+    rows, finals, best = [], {}, {}
+    for name, each in CONTENDERS.items():
+        best[name] = min(each.trials[: 1 if args.smoke else None], key=lambda trial: losses(name, trial, seeds[:1]))
+        finals[name], timed = losses(name, best[name], seeds), pace_of(name, best[name])
+        figures = [show_bytes(timed["bytes"]), f"{timed['step'] * 1e3:.1f} ms", round(seconds / timed["step"])]
+        rows.append([name, run_name(each.settings | best[name]), *figures, show_losses(finals[name])])
+        print(rows[-1], flush=True)
+    for name in PROJECTED:
+        timed = pace[name]
+        rows.append(
+            [name, "", show_bytes(timed["bytes"]), f"{timed['step'] * 1e3:.1f} ms", round(seconds / timed["step"]), "–"]
+        )
+    show(args.out / "second_box.json", ["", "settings", "bytes a step", "step", "steps", "validation loss"], rows)
+    draw(finals, seconds, rate, args.out / "second_box.png")
+
+    ours, local = MUON | best["local"] | {"steps": args.steps}, pace_of("local", {})
+    sent = measure(args.out / "loss", base, "local", ours | {"seed": 0}, rate)["bytes"]
+    box_at = partial(losses, "one box", best["one box"], seeds)
+    faster = length_to_reach(mean(finals["local"]), lambda factor: mean(box_at(factor)), 1.4, 1 if args.smoke else 4)
+    dense = val_losses(args.out / "box", base, [ours | {"seed": seed} for seed in seeds])
+    slower = ours | {"sync_every": pace["slower_sync_every"], "steps": max(1, round(seconds / pace["slower"]["step"]))}
+    on_slower = [
+        measure(args.out / "loss", base, "local", slower | {"seed": seed}, rate / 10)["loss"] for seed in seeds
+    ]
+    rows = [
+        ["fewer bytes than bf16 DDP", f"{pace['ddp_bytes'] / sent:.0f} times"],
+        ["tokens/s against one box at the same batch", f"{pace_of('one box', {})['step'] / local['step']:.2f} times"],
+        ["one box's time to the same loss", f"{faster:.2f} times"],
+        ["loss against dense, after the same steps", f"{show_gap(finals['local'], dense)} ({show_losses(dense)})"],
+        ["tokens/s with 100 ms more round trip", f"{local['step'] / pace['delayed']['step'] - 1:+.1%}"],
+        [f"loss at {show_bit_rate(rate / 10)}, syncing every {slower['sync_every']}", show_losses(on_slower)],
+        ["codec and outer step, of the time", f"{pace['round'] / round_peers.SYNC_EVERY / local['step']:.1%}"],
+    ]
+    show(args.out / "second_box_targets.json", ["local", ""], rows)
+
+
+def _time_a_round(base: Values, path: Path) -> None:
+    path.write_text(json.dumps(turn_seconds(base)))
+
+
+def main() -> None:
+    parser = arguments(__doc__, steps=1000)
+    parser.add_argument("--part", choices=["pace", "loss", "both"], default="both")
+    args = parser.parse_args()
+    base = small_run(args) | {"batch_size": BATCH, "log_every": 44, "compile": False}
+    if args.part != "loss":
+        found = paces(args, base)
+        processes.start(_time_a_round, base, args.out / "round.json", cuda=False).join()
+        found["round"] = json.loads((args.out / "round.json").read_text())
+        (args.out / "paces.json").write_text(json.dumps(found, indent=1))
+    if args.part != "pace":
+        compare(args, base, json.loads((args.out / "paces.json").read_text()))
+
+
+if __name__ == "__main__":
+    main()
