@@ -6,12 +6,9 @@ import resource
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
-
-from tests.harness import assert_same_curve
 
 TINY = "pretrain --config tiny.yaml"
 ENDLESS = f"{TINY} --out run --nproc 2 --steps 100k --warmup 10"
@@ -189,11 +186,3 @@ def test_a_disk_too_small_is_warned_of_at_the_start(cli):
     assert "Make room, or lower --keep" in cli(
         f"{TINY} --out run --keep 1B --save-every 1 --steps 1B --stop-at 1 --no-compile"
     )
-
-
-def test_what_format_1_stored_still_opens(cli):
-    shutil.copytree(Path(__file__).parent.parent / "fixtures/format-1", cli.folder, dirs_exist_ok=True)
-    assert "Resuming after step 5" in cli("pretrain --out run --resume --data tokens --nproc 2")
-    assert_same_curve(cli, "run", "undisturbed", 5e-3)
-    cli("export run/checkpoints/step-00000005 --out exported")
-    assert "eftom" in cli("report run undisturbed")

@@ -1,0 +1,26 @@
+"""What each release stored. Never regenerate these fixtures: a new format gets its own."""
+
+import shutil
+
+import pytest
+
+from tests.harness import FIXTURES, assert_same_curve
+
+
+def test_what_format_1_stored_still_opens(cli):
+    shutil.copytree(FIXTURES / "format-1", cli.folder, dirs_exist_ok=True)
+    assert "Resuming after step 5" in cli("pretrain --out run --resume --data tokens --nproc 2")
+    assert_same_curve(cli, "run", "undisturbed", 5e-3)
+    cli("export run/checkpoints/step-00000005 --out exported")
+    assert "eftom" in cli("report run undisturbed")
+
+
+@pytest.mark.parametrize("exchange", ["local", "onebit"])
+def test_what_format_2_stored_still_opens(cli, exchange):
+    """Muon with its parameter groups. `local` paused with a message under way."""
+    shutil.copytree(FIXTURES / "format-2" / exchange, cli.folder, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-1/tokens", cli.folder / "tokens")
+    assert "Resuming after step 11" in cli("pretrain --out run --resume --data tokens --nproc 2")
+    assert_same_curve(cli, "run", "undisturbed", 5e-3)
+    cli("export run/checkpoints/step-00000011 --out exported")
+    assert "muon" in cli("report run undisturbed")
