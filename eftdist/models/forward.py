@@ -98,8 +98,12 @@ def _loss_and_slope(logits: Tensor, targets: Tensor) -> Tensor:
     top = wide.amax(1, keepdim=True)
     picked = wide.gather(1, targets[:, None]) - top
     total = wide.sub_(top).exp_().sum(1, keepdim=True)
-    hit = torch.arange(wide.shape[1], dtype=torch.int32, device=wide.device) == targets[:, None].int()
-    logits.copy_(wide.div_(total).sub_(hit.to(torch.uint8)))
+    wide.div_(total)
+    if torch.compiler.is_compiling():  # a mask fuses into the kernel, where a scatter would split it
+        wide.sub_((torch.arange(wide.shape[1], dtype=torch.int32, device=wide.device) == targets[:, None].int()).byte())
+    else:
+        wide.scatter_add_(1, targets[:, None], torch.full_like(total, -1))
+    logits.copy_(wide)
     return (total.log() - picked).sum()
 
 
