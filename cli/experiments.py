@@ -29,7 +29,7 @@ def _main(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Main")
 
 
-Slurm = Annotated[bool, _main("Write a Slurm script, and run nothing.", "--slurm", metavar="")]
+Slurm = Annotated[bool, _main("Write a Slurm script, and run nothing.", "--slurm")]
 
 
 def report(

@@ -3,16 +3,36 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import eftdist
 from eftdist import processes
 from eftdist.cli import coordinate, doctor, experiments, lab, models, terminal, training
 from eftdist.errors import Exit, Failure, gist
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
+
+def _without_types_for_switches(params: list[Any]) -> list[Any]:
+    """Typer's help shows <bool> after a switch, as if it took a value."""
+    for param in params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    return params
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_for_switches(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_for_switches(super().get_params(ctx))
+
+
+app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
 COMMANDS: dict[str, Callable[..., None]] = {
     "pretrain": training.pretrain,
     "prepare": training.prepare,
@@ -29,7 +49,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 # Their results are files, so a lost terminal must not end them. What the others print is their result.
 _LONG_RUNNING = ("pretrain", "coordinate", "prepare", "sweep", "scale", "lab")
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=_Command)(command)
 
 
 @app.callback(invoke_without_command=True)

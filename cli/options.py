@@ -28,7 +28,7 @@ def _parameter(name: str, show_default: bool) -> inspect.Parameter:
     }
     kind: Any
     if about["parse"] is parse_switch:
-        kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", metavar="", **style)
+        kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", **style)
     else:
         kind = list[str] | None if name == "data" else str | None
         option = typer.Option(None, flag(name), metavar=about["metavar"], **style)

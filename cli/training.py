@@ -21,7 +21,7 @@ def pretrain(
     flags: dict[str, Any],
     config: Config = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", metavar="", help="Print the sizes, and train nothing.", rich_help_panel="Main")
+        bool, typer.Option("--dry-run", help="Print the sizes, and train nothing.", rich_help_panel="Main")
     ] = False,
     gpu: Annotated[
         str | None,

@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 
+from eftdist.cli.main import COMMANDS, run
 from tests.harness import C4, assert_same_curve, free_port, needs_c4, needs_compiler
 
 TINY = "pretrain --config tiny.yaml"
@@ -119,6 +120,14 @@ def test_dry_run_gives_sizes_and_writes_nothing(cli):
     output = cli("pretrain --model llama-350m --opt eftom --nproc 4 --exchange onebit --dry-run")
     assert "368,231,424" in output and "123M" in output and "77.7 MB" in output and "no GPU" in output
     assert not (cli.folder / "runs").exists()
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_shows_no_value_after_a_switch(command, capsys, monkeypatch):
+    monkeypatch.setattr("eftdist.processes.make_output_lossy", lambda: None)
+    assert run([*command.split(), "--help"]) == 0
+    output = capsys.readouterr().out
+    assert "--help" in output and "<bool>" not in output
 
 
 def test_help_imports_no_torch():
