@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from eftdist.config.paper import published
 from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import gist
+from eftdist.exchange.kinds import EXCHANGES
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
 from eftdist.train import estimates
@@ -47,6 +49,13 @@ def _flattened(record: Record) -> dict[str, float]:
 
 def _show(loss: float | None) -> str:
     return "–" if loss is None else f"{loss:.3f}"
+
+
+def _mean_a_step(records: list[Record], name: str) -> float | None:
+    """Over the steps after the first line. A speed's mean is over their time."""
+    unit = "seconds" if name in ("tokens_per_s", "mfu") else "step"
+    known = [(now[name], now[unit] - before[unit]) for before, now in pairwise(records) if now.get(name) is not None]
+    return statistics.fmean(*zip(*known, strict=True)) if known else None
 
 
 class Recorder:
@@ -197,6 +206,9 @@ class Recorder:
     def _typical(self, name: str) -> float | None:
         """The median over this process's lines, less the first, which pays for compiling."""
         records = self._records[self._records_before :] or self._records
+        takes_turns = not EXCHANGES[self._plan.settings.exchange].synchronous
+        if takes_turns and (mean := _mean_a_step(records[:-1], name)) is not None:
+            return mean  # a median would miss the few steps that take a turn; the last line has the last round's too
         values = [record[name] for record in records[1:] or records if record.get(name) is not None]
         return statistics.median(values) if values else None
 

@@ -74,11 +74,11 @@ def test_a_rule_that_looks_across_elements_is_refused(cli):
 
 def test_eval_and_generate(cli):
     cli("pretrain --config tiny.yaml --out run --steps 40")
-    scores = json.loads(cli("eval run --json"))
+    scores = cli.scores("run")
     assert scores["loss"] == pytest.approx(cli.summary("run")["val_loss"], abs=1e-5)
     cli("export run --out exported")
     (cli.folder / "other.txt").write_text("abcd\nefg\n")
-    scores = json.loads(cli("eval exported --data other.txt --json"))
+    scores = cli.scores("exported --data other.txt")
     assert (scores["rows"], scores["tokens"]) == (2, 7)  # five bytes and two ends are predicted
     assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * 7 / 5 / 0.693147, rel=1e-4)
     assert "--data" in cli("eval exported", expect=2)
@@ -99,7 +99,8 @@ def test_a_shaped_link_that_cannot_be_made_says_what_it_needs(cli):
 
 
 def test_scale_measures_and_projects_local_steps(cli):
-    cli("scale --config tiny.yaml --out scale --nproc 2 --exchange onebit,local --scaling strong --project 1mbit")
+    line = "scale --config tiny.yaml --steps 46 --out scale --nproc 2 --exchange onebit,local --scaling strong"
+    cli(f"{line} --project 1mbit")
     results = json.loads((cli.folder / "scale/scale.json").read_text())
     onebit, local = results["measured"]
     assert onebit["wire_bytes"] / local["wire_bytes"] == pytest.approx(SYNC_EVERY, rel=0.1)
