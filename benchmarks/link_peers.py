@@ -70,7 +70,8 @@ def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Pat
     batcher, clock = Batcher(rank, 2, s.batch_size // 2, pin=False), time.perf_counter()
     for step, batch in batcher.steps(job.rows("train"), range(1, s.steps + 1), s.batch_size, s.seed):
         optimizer.param_groups[0]["lr"] = learning_rate(s, step)
-        update(forward(*batch.micro_batches[0]) * 2 / batch.targets)
+        [micro_batch] = batch.micro_batches
+        update(forward(micro_batch.ids, micro_batch.places) * 2 / batch.targets)
         validates = step == s.steps or (s.eval_every and step % s.eval_every == 0)
         if step == 1 or validates or step % s.log_every == 0:
             seconds += time.perf_counter() - clock

@@ -57,7 +57,7 @@ def peer(job: Job, device: torch.device, mode: str | None, rows: int) -> tuple[A
     forward = torch.compile(model, mode=mode) if mode else model
 
     def step(batch: Any) -> None:
-        for ids, places in (micro_batch.to(device) for micro_batch in batch.micro_batches):
+        for ids, places, _ in (micro_batch.to(device) for micro_batch in batch.micro_batches):
             labels = torch.full_like(ids, -100).view(-1).index_copy(0, places + 1, ids.view(-1)[places + 1])
             with torch.autocast(device.type, torch.bfloat16, enabled=job.settings.precision != "fp32"):
                 loss = forward(input_ids=ids, labels=labels.view_as(ids), use_cache=False).loss
