@@ -28,6 +28,7 @@ FIXTURES = REPOSITORY / "tests" / "fixtures"
 C4 = REPOSITORY.parent / "shared" / "c4" / "en"
 needs_c4 = pytest.mark.skipif(not C4.is_dir(), reason="needs the C4 sample in ../shared/c4")
 needs_compiler = pytest.mark.skipif(not can_compile(torch.device("cpu")), reason="needs a C++ compiler")
+can_compile.cache_clear()  # or every forked command would inherit this answer
 needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
 
 _context = multiprocessing.get_context("forkserver")
@@ -134,6 +135,10 @@ class Cli:
 
     def __call__(self, line, *more, expect=0, **options):
         return self.start(line, *more, **options).wait(expect)
+
+    def scores(self, arguments):
+        """The log holds stderr too, where `eval` warns: a few of the built-in corpus's rows start alike."""
+        return json.loads(self(f"eval {arguments} --json").splitlines()[-1])
 
     def metrics(self, run):
         path = self.folder / run / "metrics.jsonl"

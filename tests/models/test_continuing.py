@@ -52,7 +52,7 @@ def test_gpt2_gives_one_curve_on_any_layout_and_its_model_is_usable(cli):
     cli(f"{line} --out one")
     cli(f"{line} --out two --nproc 2 --exchange dense --micro-batch-size 3 --activation-checkpointing")
     assert_same_curve(cli, "two", "one", 1e-3)
-    assert json.loads(cli("eval one --json"))["loss"] == pytest.approx(cli.metrics("one")[-1]["val_loss"], abs=1e-4)
+    assert cli.scores("one")["loss"] == pytest.approx(cli.metrics("one")[-1]["val_loss"], abs=1e-4)
     theirs, start = AutoModelForCausalLM.from_pretrained(cli.folder / "one/model"), torch.tensor([list(b"The")])
     text = bytes(theirs.generate(start, max_new_tokens=5)[0].tolist()).decode()
     assert cli("generate one --prompt The --max-new-tokens 5 --temperature 0") == text + "\n"
@@ -110,7 +110,7 @@ def test_a_fork_with_another_tokenizer_is_warned_and_keeps_a_given_rate(cli):
 def test_a_run_warns_where_transformers_would_misread_its_tokenizer(cli, kind):
     warned = "AutoTokenizer" in cli(f"{write_config(cli, kind)} --steps 1 --out run")
     assert warned == (AutoTokenizer.from_pretrained(cli.folder / "run/model")("A é").input_ids != list("A é".encode()))
-    assert json.loads(cli("eval run --json"))["loss"] == pytest.approx(cli.metrics("run")[-1]["val_loss"], abs=1e-4)
+    assert cli.scores("run")["loss"] == pytest.approx(cli.metrics("run")[-1]["val_loss"], abs=1e-4)
 
 
 def offline():

@@ -100,7 +100,7 @@ def test_a_fork_starts_from_the_weights_and_outlives_its_source(cli):
     cli(f"{TINY} --out source --stop-at 15")
     line = "pretrain --fork-from source --out fork --data builtin --seq-len 32 --steps 4 --opt adamw --eval-rows 4"
     cli(f"{line} --resume --stop-at 2")
-    assert cli.metrics("fork")[0]["loss"] == pytest.approx(cli.metrics("source")[-1]["loss"], abs=0.4)
+    assert cli.metrics("fork")[1]["loss"] == pytest.approx(cli.metrics("source")[-1]["loss"], abs=0.4)
     assert "this model needs" in cli(f"{line} --out other --model llama-9m", expect=2)
     shutil.rmtree(cli.folder / "source")
     assert "Done" in cli(f"{line} --resume")

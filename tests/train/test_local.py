@@ -1,7 +1,5 @@
 """`--exchange local` through the command line."""
 
-import json
-
 import pytest
 import yaml
 
@@ -15,7 +13,7 @@ def test_it_learns_resumes_exactly_and_exports_the_shared_weights(cli, more):
     line = f"{LOCAL} --nproc 2 --eval-at 13 --resume {more}"
     cli(f"{line} --out calm")
     cli(f"{line} --out run --stop-at 13")
-    scores = json.loads(cli("eval run --json"))
+    scores = cli.scores("run")
     assert scores["loss"] == pytest.approx(cli.metrics("run")[-1]["val_loss"], abs=5e-3)
     cli(f"{line} --out run")
     assert cli.losses("run") == cli.losses("calm") and cli.weights("run") == cli.weights("calm")

@@ -13,6 +13,7 @@ TINY = "pretrain --config tiny.yaml"
 
 
 def test_training_goes_on_when_metrics_find_no_room_and_no_line_is_torn(cli):
+    cli(f"{TINY} --out tokenized --steps 200 --stop-at 1")
     output = cli(f"{TINY} --out run --steps 200 --stop-at 190", expect=1, before=limit_files)
     assert output.count("Its lines wait") == 1 and "step 190/200" in output
     assert (cli.folder / "run/metrics.jsonl").read_text().endswith("}\n") and 50 < len(cli.metrics("run")) < 190
@@ -20,6 +21,7 @@ def test_training_goes_on_when_metrics_find_no_room_and_no_line_is_torn(cli):
 
 def test_under_deepspeed_a_save_that_finds_no_room_lets_training_go_on(cli):
     line = f"{TINY} --out run --nproc 2 --engine deepspeed --save-every 3 --stop-at 8"
+    cli(f"{TINY} --out tokenized --stop-at 1")
     output = cli(line, expect=1, before=limit_files)
     assert "warning: the checkpoint of step 3 was not saved" in output and "error: the checkpoint of step 8" in output
 
