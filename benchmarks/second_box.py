@@ -62,9 +62,10 @@ _DILOCO: list[Values] = [
     {"outer_lr": 1, "outer_beta": 0},
 ]
 _SPARSE = [{"outer_lr": lr, "outer_beta": 0.95} for lr in (1.0, 1.5, 2.2)]
+_HALF: Values = {"batch_size": BATCH // 2}
 CONTENDERS = {
     "local": Contender("local", MUON, [{}, {"lr": 8e-3}, {"lr": 1.8e-2}]),
-    "one box": Contender("box", MUON, [{}, {"batch_size": BATCH // 2, "lr": 8e-3}, {"lr": 1.8e-2}]),
+    "one box": Contender("box", MUON, [{}, _HALF, _HALF | {"lr": 8e-3}]),
     "onebit, large batch": Contender(
         "onebit", MUON | {"batch_size": 4 * BATCH}, [{}, {"batch_size": 2 * BATCH}, {"lr": 1.8e-2}]
     ),
@@ -131,27 +132,39 @@ def turn_seconds(base: Values) -> float:
     return (time.perf_counter() - began) / 10
 
 
+def contenders(args: argparse.Namespace) -> dict[str, Contender]:
+    if not args.smoke:
+        return CONTENDERS
+    return {name: x._replace(trials=x.trials[:1]) for name, x in CONTENDERS.items() if "with Muon" not in name}
+
+
 def paces(args: argparse.Namespace, base: Values) -> Values:
-    run = partial(measure, args.out / "pace", base | {"eval_rows": 2})
+    """What is bound by compute is timed three times, in turn with the others, and gives its median."""
+    base = base | {"eval_rows": 2}
 
     def brief(steps: int) -> Values:
         return {"steps": min(steps, args.steps)}
 
-    free = run("ddp", ADAMW | brief(100), UNSHAPED)
-    rate = round(8 * free["bytes"] / (WAITS * free["step"]), -4)
-    found: Values = {"rate": rate, "ddp_bytes": free["bytes"]}
-    for name, each in CONTENDERS.items():
-        for trial in each.trials[: 1 if args.smoke else None]:
-            shape = _shape(each, trial)
-            steps = (352 if each.kind == "local" else 220) * BATCH // shape.get("batch_size", BATCH)
+    free = measure(args.out / "pace0", base, "ddp", ADAMW | brief(200), UNSHAPED)
+    rate = 1e8 if args.smoke else round(8 * free["bytes"] / (WAITS * free["step"]), -4)
+    runs: dict[str, tuple[str, Values, float, float]] = {}  # the kind, settings, rate and round trip
+    for name, each in contenders(args).items():
+        for shape in (_shape(each, trial) for trial in each.trials):
+            steps = (440 if each.kind == "local" else 220) * BATCH // shape.get("batch_size", BATCH)
             steps = round_peers.DiLoCo.every if each.kind == "diloco" else steps  # a whole round
-            found[f"{name}/{run_name(shape)}"] = run(each.kind, shape | brief(steps), rate)
-    for name, kind in PROJECTED.items():
-        found[name] = run(kind, ADAMW | brief(6 if kind == "ddp" else 60), rate)
-    found["delayed"] = run("local", MUON | brief(352), rate, 0.1)
-    found["slower"] = run("local", MUON | {"link": f"{rate / 10_000:.0f}kbit"} | brief(352), rate / 10)
-    [folder] = (args.out / "pace").glob(f"local,{rate / 10:.0f}bit*/node0")
-    return found | {"slower_sync_every": RunFolder(folder).summary()["identity"]["sync_every"]}
+            runs[f"{name}/{run_name(shape)}"] = (each.kind, shape | brief(steps), rate, 0)
+    runs |= {name: (kind, ADAMW | brief(6 if kind == "ddp" else 30), rate, 0) for name, kind in PROJECTED.items()}
+    runs["delayed"] = ("local", MUON | brief(440), rate, 0.1)
+    runs["slower"] = ("local", MUON | {"link": f"{rate / 10_000:.0f}kbit"} | brief(args.steps), rate / 10, 0)
+    found: dict[str, list[Values]] = {name: [] for name in runs}
+    for repeat in range(1 if args.smoke else 3):
+        for name, run in runs.items():
+            if not repeat or (run[0] in ("local", "box", "sparseloco") and name != "slower"):
+                found[name].append(measure(args.out / f"pace{repeat}", base, *run))
+    [slower] = (args.out / "pace0").glob(f"local,{rate / 10:.0f}bit*/node0")
+    medians = {name: sorted(each, key=lambda run: run["step"])[len(each) // 2] for name, each in found.items()}
+    every = RunFolder(slower).summary()["identity"]["sync_every"]
+    return medians | {"rate": rate, "ddp_bytes": free["bytes"], "slower_sync_every": every}
 
 
 def draw(finals: dict[str, list[float]], seconds: float, rate: float, path: Path) -> None:
@@ -182,8 +195,8 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
         return [measure(args.out / "loss", base, each.kind, variant, rate)["loss"] for variant in variants]
 
     rows, finals, best = [], {}, {}
-    for name, each in CONTENDERS.items():
-        best[name] = min(each.trials[: 1 if args.smoke else None], key=lambda trial: losses(name, trial, seeds[:1]))
+    for name, each in contenders(args).items():
+        best[name] = min(each.trials, key=lambda trial: losses(name, trial, seeds[:1]))
         finals[name], timed = losses(name, best[name], seeds), pace_of(name, best[name])
         figures = [show_bytes(timed["bytes"]), f"{timed['step'] * 1e3:.1f} ms", round(seconds / timed["step"])]
         rows.append([name, run_name(each.settings | best[name]), *figures, show_losses(finals[name])])
