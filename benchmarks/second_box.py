@@ -92,7 +92,7 @@ def _on_link(kind: str, values: Values, link: Network, out: Path) -> list[dict[s
 
 
 def measure(home: Path, base: Values, kind: str, settings: Values, rate: float, round_trip: float = 0) -> Values:
-    """One run's seconds a step, bytes a step by the kernel, and loss. The first fifth is not timed."""
+    """One run's seconds a step, bytes a step by the kernel, and loss. The start is not timed."""
     out = home / f"{kind},{rate:.0f}bit,{round_trip}s,{run_name(settings)}"
     if not (out / "result.json").exists():
         out.mkdir(parents=True, exist_ok=True)
@@ -104,7 +104,8 @@ def measure(home: Path, base: Values, kind: str, settings: Values, rate: float, 
             else:
                 run_all({out / "run": base | settings}, at_once=2)  # which gives it one thread, as a node has
                 records = RunFolder(out / "run").metrics()
-        first, last = next(r for r in records if r["step"] >= records[-1]["step"] / 5), records[-1]
+        last = records[-1]
+        first = [record for record in records if record["step"] <= max(1, last["step"] / 5)][-1]
         pace = (last["seconds"] - first["seconds"]) / max(1, last["step"] - first["step"])
         result = {"step": pace, "bytes": sent / last["step"], "loss": last["val_loss"]}
         (out / "result.json").write_text(json.dumps(result))
@@ -153,8 +154,11 @@ def paces(args: argparse.Namespace, base: Values) -> Values:
             steps = (440 if each.kind == "local" else 220) * BATCH // shape.get("batch_size", BATCH)
             steps = round_peers.DiLoCo.every if each.kind == "diloco" else steps  # a whole round
             runs[f"{name}/{run_name(shape)}"] = (each.kind, shape | brief(steps), rate, 0)
-    runs |= {name: (kind, ADAMW | brief(6 if kind == "ddp" else 30), rate, 0) for name, kind in PROJECTED.items()}
+    for name, kind in PROJECTED.items():  # PowerSGD's first two steps are dense
+        runs[name] = (kind, ADAMW | brief(5 if kind == "ddp" else 25) | {"log_every": 1}, rate, 0)
     runs["delayed"] = ("local", MUON | brief(440), rate, 0.1)
+    for kind in ("local", "box"):  # where the update, which each node pays whole, is a smaller part of a step
+        runs[f"{kind}, large batch"] = (kind, MUON | {"batch_size": 4 * BATCH, "log_every": 1} | brief(55), rate, 0)
     runs["slower"] = ("local", MUON | {"link": f"{rate / 10_000:.0f}kbit"} | brief(args.steps), rate / 10, 0)
     found: dict[str, list[Values]] = {name: [] for name in runs}
     for repeat in range(1 if args.smoke else 3):
@@ -218,9 +222,11 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
     on_slower = [
         measure(args.out / "loss", base, "local", slower | {"seed": seed}, rate / 10)["loss"] for seed in seeds
     ]
+    large = pace["box, large batch"]["step"] / pace["local, large batch"]["step"]
     rows = [
         ["fewer bytes than bf16 DDP", f"{pace['ddp_bytes'] / sent:.0f} times"],
         ["tokens/s against one box at the same batch", f"{pace_of('one box', {})['step'] / local['step']:.2f} times"],
+        [f"the same, at a batch of {4 * BATCH}", f"{large:.2f} times"],
         ["one box's time to the same loss", f"{faster:.2f} times"],
         ["loss against dense, after the same steps", f"{show_gap(finals['local'], dense)} ({show_losses(dense)})"],
         ["tokens/s with 100 ms more round trip", f"{local['step'] / pace['delayed']['step'] - 1:+.1%}"],
