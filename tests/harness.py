@@ -3,6 +3,7 @@
 They are forked from a server that has imported torch and transformers, which saves ten seconds each.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -32,7 +33,9 @@ can_compile.cache_clear()  # or every forked command would inherit this answer
 needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["eftdist.train.pretrain", "eftdist.cli.main", "tests.harness"])
+_LATE_IMPORTS = ["torch._dynamo", "transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama"]
+_context.set_forkserver_preload(["eftdist.train.pretrain", "eftdist.cli.main", *_LATE_IMPORTS, "tests.harness"])
+gc.freeze()  # a forked process that collects these modules' objects copies all their pages
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
 
 
