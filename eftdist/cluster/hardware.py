@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from eftdist.cluster.cards import Card, find_card, recognize
+from eftdist.units import counted
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _with_data_sheet(machine: Machine, card: Card) -> Machine:
 def probe() -> Machine:
     cores, host_memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
     if not torch.cuda.is_available():
-        return Machine(0, f"CPU, {cores} cores", host_memory, False, cores, None, host_memory)
+        return Machine(0, f"CPU, {counted(cores, 'core')}", host_memory, False, cores, None, host_memory)
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     name = " + ".join(dict.fromkeys(card.name for card in cards))  # cards of several kinds have no one peak
     memory, bf16 = min(card.total_memory for card in cards), all(card.major >= 8 for card in cards)
