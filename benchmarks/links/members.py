@@ -7,9 +7,9 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.boxes import finish, log_of, start_box
-from benchmarks.churn import TIMEOUT, coordinated, last_line, set_cable
 from benchmarks.common import Values, arguments, show, small_run
+from benchmarks.links.boxes import finish, log_of, start_box
+from benchmarks.links.churn import TIMEOUT, coordinated, last_line, set_cable
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 

@@ -18,8 +18,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import link_peers, round_peers
-from benchmarks.boxes import delayed, finish, start_box
 from benchmarks.common import (
     SEEDS,
     Values,
@@ -34,6 +32,8 @@ from benchmarks.common import (
     small_run,
     val_losses,
 )
+from benchmarks.links import link_peers, round_peers
+from benchmarks.links.boxes import delayed, finish, start_box
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.config.settings import parse

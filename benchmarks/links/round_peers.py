@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.boxes import move_in
 from benchmarks.common import Values
+from benchmarks.links.boxes import move_in
 from eftdist.comm.codec import PACKED_BYTES
 from eftdist.config.schedule import learning_rate
 from eftdist.engines.plan import Plan

@@ -15,8 +15,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks import link_peers
 from benchmarks.common import arguments, best_rate, job_of, show, small_run
+from benchmarks.links import link_peers
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.cluster.hardware import probe

@@ -20,8 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.boxes import finish, log_of, move_in, start_box
 from benchmarks.common import Values, arguments, show, small_run
+from benchmarks.links.boxes import finish, log_of, move_in, start_box
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.experiments.network import Network

@@ -1,4 +1,4 @@
-"""Rules that were tried against `muon`. `--opt benchmarks/candidates.py:NAME` runs one."""
+"""Rules that were tried against `muon`. `--opt benchmarks/loss/candidates.py:NAME` runs one."""
 
 import math
 

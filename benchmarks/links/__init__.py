@@ -1,0 +1,1 @@
+"""Nodes in network namespaces, on links with a real rate limit. These need root."""
