@@ -7,7 +7,7 @@ small one's best, and tunes the rate again. Results are of three seeds.
 import argparse
 from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from benchmarks.common import (
@@ -16,6 +16,7 @@ from benchmarks.common import (
     Values,
     arguments,
     length_to_reach,
+    run_all,
     run_name,
     show,
     show_gap,
@@ -93,6 +94,15 @@ def search(args: argparse.Namespace, base: Values, muon: Values) -> None:
     show(args.out / "search.json", ["change", "validation loss", "against muon"], rows)
 
 
+def step_times(args: argparse.Namespace, base: Values, best: dict[str, Values]) -> None:
+    """On one rank with all the cores, in turn, three times. This part needs the machine to itself."""
+    brief = base | {"steps": min(50, args.steps), "log_every": 5, "eval_rows": 2}
+    runs = {args.out / "pace" / f"{opt}{n}": brief | best[opt] for n in range(1 if args.smoke else 3) for opt in best}
+    seconds = [summary["step_seconds"] for summary in run_all(runs)]
+    rows = [[opt, f"{median(seconds[index :: len(best)]) * 1e3:.0f} ms"] for index, opt in enumerate(best)]
+    show(args.out / "pace.json", ["rule", "a step"], rows)
+
+
 def main() -> None:
     parser = arguments(__doc__, steps=1000)
     parser.add_argument("--larger-steps", type=int, default=400)
@@ -102,7 +112,9 @@ def main() -> None:
     search(args, base, best["muon"])
     if not args.smoke:
         starts = {opt: with_rate(values, 1 / RATE_STRIDE) for opt, values in best.items()}
-        compare(args, "larger", base | {"model": LARGER, "steps": args.larger_steps}, starts, tunes_all=False)
+        base |= {"model": LARGER, "steps": args.larger_steps}
+        best = compare(args, "larger", base, starts, tunes_all=False)
+    step_times(args, base, best)
 
 
 if __name__ == "__main__":
