@@ -74,6 +74,7 @@ CONTENDERS = {
     "SparseLoCo": Contender("sparseloco", ADAMW, _SPARSE),
     "SparseLoCo with Muon": Contender("sparseloco", MUON, _SPARSE),
 }
+FITTED = {"--link": 1, "--link, ten times slower": 10}  # how much slower than the first link
 PROJECTED = {"bf16 DDP": "ddp", "PowerSGD, rank 4": "powersgd4"}
 
 
@@ -159,16 +160,18 @@ def paces(args: argparse.Namespace, base: Values) -> Values:
     runs["delayed"] = ("local", MUON | brief(440), rate, 0.1)
     for kind in ("local", "box"):  # where the update, which each node pays whole, is a smaller part of a step
         runs[f"{kind}, large batch"] = (kind, MUON | {"batch_size": 4 * BATCH, "log_every": 1} | brief(55), rate, 0)
-    runs["slower"] = ("local", MUON | {"link": f"{rate / 10_000:.0f}kbit"} | brief(args.steps), rate / 10, 0)
+    for name, slower in FITTED.items():
+        runs[name] = ("local", MUON | {"link": f"{rate / slower / 1e3:.0f}kbit"} | brief(args.steps), rate / slower, 0)
     found: dict[str, list[Values]] = {name: [] for name in runs}
     for repeat in range(1 if args.smoke else 3):
         for name, run in runs.items():
-            if not repeat or (run[0] in ("local", "box", "sparseloco") and name != "slower"):
+            if not repeat or (run[0] in ("local", "box", "sparseloco") and name not in FITTED):
                 found[name].append(measure(args.out / f"pace{repeat}", base, *run))
-    [slower] = (args.out / "pace0").glob(f"local,{rate / 10:.0f}bit*/node0")
     medians = {name: sorted(each, key=lambda run: run["step"])[len(each) // 2] for name, each in found.items()}
-    every = RunFolder(slower).summary()["identity"]["sync_every"]
-    return medians | {"rate": rate, "ddp_bytes": free["bytes"], "slower_sync_every": every}
+    for name in FITTED:
+        [folder] = (args.out / "pace0").glob(f"*{run_name(runs[name][1])}/node0")
+        medians[name]["sync_every"] = RunFolder(folder).summary()["identity"]["sync_every"]
+    return medians | {"rate": rate, "ddp_bytes": free["bytes"]}
 
 
 def draw(finals: dict[str, list[float]], seconds: float, rate: float, path: Path) -> None:
@@ -215,24 +218,28 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
 
     ours, local = MUON | best["local"] | {"steps": args.steps}, pace_of("local", {})
     sent = measure(args.out / "loss", base, "local", ours | {"seed": 0}, rate)["bytes"]
-    box_at = partial(losses, "one box", best["one box"], seeds)
-    faster = length_to_reach(mean(finals["local"]), lambda factor: mean(box_at(factor)), 1.4, 1 if args.smoke else 4)
     dense = val_losses(args.out / "box", base, [ours | {"seed": seed} for seed in seeds])
-    slower = ours | {"sync_every": pace["slower_sync_every"], "steps": max(1, round(seconds / pace["slower"]["step"]))}
-    on_slower = [
-        measure(args.out / "loss", base, "local", slower | {"seed": seed}, rate / 10)["loss"] for seed in seeds
-    ]
+
+    def gain(found: list[float]) -> str:
+        def box_at(factor: float) -> float:
+            return mean(losses("one box", best["one box"], seeds, factor))
+
+        return f"{length_to_reach(mean(found), box_at, 1.4, 1 if args.smoke else 4):.2f} times"
+
     large = pace["box, large batch"]["step"] / pace["local, large batch"]["step"]
     rows = [
         ["fewer bytes than bf16 DDP", f"{pace['ddp_bytes'] / sent:.0f} times"],
         ["tokens/s against one box at the same batch", f"{pace_of('one box', {})['step'] / local['step']:.2f} times"],
         [f"the same, at a batch of {4 * BATCH}", f"{large:.2f} times"],
-        ["one box's time to the same loss", f"{faster:.2f} times"],
+        ["one box's time to the same loss", gain(finals["local"])],
         ["loss against dense, after the same steps", f"{show_gap(finals['local'], dense)} ({show_losses(dense)})"],
         ["tokens/s with 100 ms more round trip", f"{local['step'] / pace['delayed']['step'] - 1:+.1%}"],
-        [f"loss at {show_bit_rate(rate / 10)}, syncing every {slower['sync_every']}", show_losses(on_slower)],
         ["codec and outer step, of the time", f"{pace['round'] / round_peers.SYNC_EVERY / local['step']:.1%}"],
     ]
+    for name, slower in FITTED.items():
+        own = ours | {"sync_every": pace[name]["sync_every"], "steps": max(1, round(seconds / pace[name]["step"]))}
+        found = [measure(args.out / "loss", base, "local", own | {"seed": x}, rate / slower)["loss"] for x in seeds]
+        rows.append([f"{name}: syncing every {own['sync_every']}", f"{gain(found)} ({show_losses(found)})"])
     show(args.out / "second_box_targets.json", ["local", ""], rows)
 
 
