@@ -56,7 +56,7 @@ for name, command in COMMANDS.items():
 def overview(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Pretrain Llama with sharded momentum and one bit a parameter on the wire."""
+    """Pretrain Llama on boxes joined by a slow link, with sharded momentum and signs on the wire."""
     if version or not context.invoked_subcommand:
         typer.echo(f"eftdist {eftdist.__version__}" if version else context.get_help())
         raise typer.Exit
