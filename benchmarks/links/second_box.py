@@ -3,6 +3,7 @@
 `--part pace` times every contender on the first link, where bf16 DDP waits 70 times its compute, and `local` on others
 too. It needs the machine to itself. `--part loss` then gives each contender the steps that fit into the time that
 `local` takes for --steps, as a full schedule. Each gets three trials on seed 0, and its best runs on three seeds.
+`local` and one box then run four times as long, neither tuned again.
 Nothing is compiled, which gains little at this size.
 """
 
@@ -45,6 +46,7 @@ from eftdist.units import show_bit_rate, show_bytes
 
 BATCH = 32
 WAITS = 70  # times its compute, for bf16 DDP on the first link
+LONG_RUN = 4  # times --steps
 UNSHAPED = 1e11
 MUON, ADAMW = {"opt": "muon", "lr": 1.2e-2}, {"opt": "adamw", "lr": 5e-3, "lead": 1, "clip": 1}
 _OUTER = ("outer_lr", "outer_beta")
@@ -220,9 +222,9 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
     sent = measure(args.out / "loss", base, "local", ours | {"seed": 0}, rate)["bytes"]
     dense = val_losses(args.out / "box", base, [ours | {"seed": seed} for seed in seeds])
 
-    def gain(found: list[float]) -> str:
+    def gain(found: list[float], length: int = 1) -> str:
         def box_at(factor: float) -> float:
-            return mean(losses("one box", best["one box"], seeds, factor))
+            return mean(losses("one box", best["one box"], seeds, length * factor))
 
         return f"{length_to_reach(mean(found), box_at, 1.4, 1 if args.smoke else 4):.2f} times"
 
@@ -240,6 +242,10 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
         own = ours | {"sync_every": pace[name]["sync_every"], "steps": max(1, round(seconds / pace[name]["step"]))}
         found = [measure(args.out / "loss", base, "local", own | {"seed": x}, rate / slower)["loss"] for x in seeds]
         rows.append([f"{name}: syncing every {own['sync_every']}", f"{gain(found)} ({show_losses(found)})"])
+    length = 1 if args.smoke else LONG_RUN
+    found, alone = (losses(name, best[name], seeds, length) for name in ("local", "one box"))
+    against = f"{show_losses(found)} against {show_losses(alone)}"
+    rows.append([f"one box's time, in {length * args.steps} steps", f"{gain(found, length)} ({against})"])
     show(args.out / "second_box_targets.json", ["local", ""], rows)
 
 
