@@ -210,11 +210,8 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
         figures = [show_bytes(timed["bytes"]), f"{timed['step'] * 1e3:.1f} ms", round(seconds / timed["step"])]
         rows.append([name, run_name(each.settings | best[name]), *figures, show_losses(finals[name])])
         print(rows[-1], flush=True)
-    for name in PROJECTED:
-        timed = pace[name]
-        rows.append(
-            [name, "", show_bytes(timed["bytes"]), f"{timed['step'] * 1e3:.1f} ms", round(seconds / timed["step"]), "–"]
-        )
+    for name in PROJECTED:  # their few steps' bytes are mostly those of starting
+        rows.append([name, "", "–", f"{pace[name]['step'] * 1e3:.1f} ms", round(seconds / pace[name]["step"]), "–"])
     show(args.out / "second_box.json", ["", "settings", "bytes a step", "step", "steps", "validation loss"], rows)
     draw(finals, seconds, rate, args.out / "second_box.png")
 
