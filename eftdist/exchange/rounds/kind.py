@@ -11,7 +11,7 @@ from eftdist.exchange.rounds.turns import FRAGMENTS, SYNC_EVERY
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
-_MOST_OFTEN = 16  # steps; syncing more often gains no loss
+_MOST_OFTEN = 8  # steps: on the small model, 4 ends at the same loss for twice the traffic
 
 
 class Local(Dense):
