@@ -30,6 +30,7 @@ from eftdist.reporter import Reporter
 from eftdist.units import show_bit_rate
 
 _SMOOTHING = 0.5  # of a node's measured speed, from turn to turn
+_FEW_ROUNDS = 20  # on the small model, two nodes barely beat one in 23 rounds, and lose in 9
 
 
 class LocalEngine(ShardedEngine):
@@ -78,6 +79,11 @@ class LocalEngine(ShardedEngine):
                 f"--link chose --sync-every {every}: the link carries {show_bit_rate(link.rate)}, and a step computes "
                 f"for {seconds * 1e3:,.0f} ms."
             )
+            if s.steps < _FEW_ROUNDS * every:
+                self._reporter.warn(
+                    f"{s.steps:,} steps make under {_FEW_ROUNDS} rounds, and one node alone may then train faster. "
+                    "A larger --batch-size lets nodes sync after fewer steps."
+                )
         self._start_period()
         return {"sync_every": self._turns.settings.sync_every}
 

@@ -60,6 +60,7 @@ class Exchange(ABC):
     name: ClassVar[str]
     exact: ClassVar[bool] = False  # it equals one process on the same global batch
     steps_to_match: ClassVar[float] = 1.0  # to dense's loss, for each of dense's: roughly, and on small models
+    rounds_lost: ClassVar[float] = 0  # on top of those, each of --sync-every steps
     keeps_residual: ClassVar[bool] = False  # in the gradient buffer
     pools: ClassVar[bool] = True  # a node's ranks can sum their gradients first, and send as one
     reshards: ClassVar[bool] = True  # its state loads on another number of ranks

@@ -87,7 +87,8 @@ def show_forecast(plan: Plan, given: Values, config: str | None, reporter: Repor
     alone = _forecast(replace(forecasts[0].plan, nodes=1, ranks=plan.local_ranks), rate)  # under dense, the first
 
     def gain(each: Forecast) -> float:
-        return alone.step_seconds / each.step_seconds / EXCHANGES[each.plan.settings.exchange].steps_to_match
+        kind, every = EXCHANGES[each.plan.settings.exchange], each.plan.settings.sync_every or 0
+        return alone.step_seconds / each.step_seconds / (kind.steps_to_match + kind.rounds_lost * every / s.steps)
 
     rows = []
     for label, each in [("one node alone", alone)] * (plan.nodes > 1) + [("", each) for each in forecasts]:

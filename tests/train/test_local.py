@@ -44,5 +44,18 @@ def test_a_signal_to_one_node_pauses_both_at_one_step_and_the_link_is_fitted_onc
         assert "--link chose" not in node.wait()
 
 
+def test_a_link_that_leaves_few_rounds_gets_a_warning(cli):
+    line = "pretrain --config tiny.yaml --exchange local --nproc 2 --steps 200 --stop-at 1"
+    assert "one node alone may then train faster" in cli(f"{line} --link 10kbit --out slow")
+    fast = cli(f"{line} --link 100gbit --out fast")
+    assert "--link chose --sync-every 8:" in fast and "one node alone" not in fast
+
+
+def test_a_plan_counts_what_few_rounds_cost(cli):
+    line = "pretrain --model llama-350m --batch-size 128 --dry-run --gpu rtx4090 --link 20mbit --nodes 2"
+    assert "One node alone is the fastest" in cli(f"{line} --steps 200")
+    assert "--exchange local" in cli(f"{line} --steps 30k").splitlines()[-1]
+
+
 def test_a_run_that_diverges_ends_on_all_nodes(cli):
     assert "Try a lower --lr" in cli(f"{LOCAL} --out run --nproc 2 --opt sgd --lr 1e12 --steps 80", expect=3)

@@ -18,7 +18,7 @@ class Local(Dense):
     """Within a node, a step is dense's. What passes between nodes is the work of `Turns`."""
 
     name = "local"
-    steps_to_match = 1.3
+    steps_to_match, rounds_lost = 1.1, 10
     exact = synchronous = False
 
     @classmethod
