@@ -3,7 +3,7 @@
 `--part pace` times every contender on the first link, where bf16 DDP waits 70 times its compute, and `local` on others
 too. It needs the machine to itself. `--part loss` then gives each contender the steps that fit into the time that
 `local` takes for --steps, as a full schedule. Each gets three trials on seed 0, and its best runs on three seeds.
-`local` and one box then run four times as long, neither tuned again.
+`local` and one box then run four times as long, where one box may take `local`'s rate in place of its own.
 Nothing is compiled, which gains little at this size.
 """
 
@@ -240,6 +240,8 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
         found = [measure(args.out / "loss", base, "local", own | {"seed": x}, rate / slower)["loss"] for x in seeds]
         rows.append([f"{name}: syncing every {own['sync_every']}", f"{gain(found)} ({show_losses(found)})"])
     length = 1 if args.smoke else LONG_RUN
+    rates = [best["one box"], best["one box"] | {"lr": ours["lr"]}]  # a longer run favours a lower one
+    best["one box"] = min(rates, key=lambda trial: losses("one box", trial, seeds[:1], length))
     found, alone = (losses(name, best[name], seeds, length) for name in ("local", "one box"))
     against = f"{show_losses(found)} against {show_losses(alone)}"
     rows.append([f"one box's time, in {length * args.steps} steps", f"{gain(found, length)} ({against})"])
