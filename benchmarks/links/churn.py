@@ -139,6 +139,12 @@ def steps_lost(out: Path) -> int:
     return lost
 
 
+def came_too_late(box: BaseProcess, log: Path) -> bool:
+    """Waits for a node's end."""
+    box.join(10 * HANG_SECONDS)
+    return "finished without this node" in log.read_text()
+
+
 def run(args: argparse.Namespace, events: int, out: Path) -> Values:
     with coordinated(NODES, RATE, out) as (link, where):
         values = small_run(args) | where | {"log_every": 1, "save_every": 25, "keep": 2, "compile": False}
@@ -149,13 +155,15 @@ def run(args: argparse.Namespace, events: int, out: Path) -> Values:
                 churn.happen(chance)
             for node in list(churn.down):
                 churn.restore(node)
-            finish(churn.boxes, out, 10 * HANG_SECONDS)
+            there = {node: box for node, box in churn.boxes.items() if not came_too_late(box, log_of(out, node))}
+            finish(there, out, 0)
         finally:
             for box in churn.boxes.values():
                 box.kill()
-    models = {(out / f"node{node}/model/model.safetensors").read_bytes() for node in range(NODES)}
+    models = {(out / f"node{node}/model/model.safetensors").read_bytes() for node in there}
     facts = {"events": dict(churn.events), "steps lost": steps_lost(out), "different models": len(models) - 1}
-    loss = RunFolder(out / "node0").summary()["val_loss"]
+    facts |= {"nodes at the end": len(there)}
+    loss = RunFolder(out / f"node{min(there)}").summary()["val_loss"]
     return facts | {"most steps of a node cut off": churn.steps_while_cut, "validation loss": round(loss, 4)}
 
 

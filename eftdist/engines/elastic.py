@@ -202,7 +202,8 @@ class ElasticEngine(LocalEngine):
             for turn in range(turns.turn + bool(turns.under_way), turns.turn + len(turns.fragments)):
                 messages[turn] = turns.compose(turn, Status(), keeps_tokens=True).to_bytes()
         if self._membership:
-            self._membership.leave(messages, sees_handovers_through=self.steps == self._settings.steps)
+            finished = self.steps == self._settings.steps and not self.halted
+            self._membership.leave(messages, turns.turn if finished else None)
 
     def checkpoint_notes(self) -> dict[str, Any]:
         """For the coordinator's `founding`. `roster` is the nodes that save this step together."""

@@ -214,12 +214,13 @@ class Membership:
             self._follow(note["news"])
         return Decided(payloads, note["news"])
 
-    def leave(self, last_messages: dict[int, bytes], *, sees_handovers_through: bool) -> None:
-        """Gives up its place at once, and then sees its messages, by turn, to their end."""
+    def leave(self, last_messages: dict[int, bytes], final_turn: int | None) -> None:
+        """Gives up its place at once, and then sees its messages, by turn, to their end. `final_turn` is given where
+        the run has finished: those who are joining through this node then get the rest too."""
         for turn, payload in last_messages.items():
             self.post(turn, payload)
-        outboxes = [*self._peers.values(), *(self._joiners.values() if sees_handovers_through else ())]
-        self._report(leaving=True)
+        outboxes = [*self._peers.values(), *(self._joiners.values() if final_turn else ())]
+        self._report(leaving=True, final_turn=final_turn)
         if self._failure:  # the others may be out of reach too, and have no use for these messages
             outboxes = []
         for outbox in outboxes:

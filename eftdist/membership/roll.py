@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from eftdist.membership.channel import Note
 
@@ -33,6 +33,14 @@ class Member:
     has: set[int] = field(default_factory=set)  # whose messages of that turn
     bytes_received: int = 0
     offer: Note | None = None  # to the founders' one all-gather
+
+
+class Ending(NamedTuple):
+    """Of a run that took all its steps."""
+
+    identity: Note
+    turn: int  # that its last checkpoints hold
+    nodes: list[int]
 
 
 def founding(saved: dict[int, list[Note]]) -> tuple[int, list[int]]:
@@ -69,11 +77,16 @@ class Roll:
         self._announced: Note = {}
         self._enough_since: float | None = None
         self._progress_at = 0.0
+        self._ending: Ending | None = None
 
     def _in(self, *states: State) -> dict[int, Member]:
         return {node: member for node, member in sorted(self.members.items()) if member.state in states}
 
     def _refusal(self, hello: Note) -> Note | None:
+        # A node that missed the end would form the run again from its own checkpoint, and end with another model.
+        ending, turn = self._ending, max((checkpoint["turn"] for checkpoint in hello["saved"]), default=-1)
+        if ending and hello["identity"] == ending.identity and turn < ending.turn:
+            return {"refused": "finished", "nodes": ending.nodes}
         if hello["identity"] != self._terms["identity"]:
             return {"refused": "differs", "identity": self._terms["identity"]}
         if hello["node"] in self.members:
@@ -112,6 +125,8 @@ class Roll:
         member.offer = note.get("offer", member.offer)
         if note.get("beat"):
             member.tell({"beat": True, "present": sorted(self.members)})
+        if note.get("final_turn") and not (self._ending and self._ending.identity == member.hello["identity"]):
+            self._ending = Ending(member.hello["identity"], note["final_turn"], list(self._in(State.TRAINING)))
         if note.get("leaving"):
             self.drop(member, "left")
         self.tick(now)

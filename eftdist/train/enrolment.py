@@ -120,9 +120,12 @@ def _refusal(note: Note, hello: Note) -> BadInput:
         found = differences(note["identity"], hello["identity"])
         details = "; ".join(f"{name} is {ours} here and {theirs} in the run" for name, theirs, ours in found)
         return BadInput(f"this node disagrees with the run: {details or 'it has another version of eftdist'}")
+    holders = ", ".join(f"node {node}" for node in note.get("nodes", ()))
     reasons = {
         "taken": f"another process is node {hello['node']} of the run. Give each node its own --node-rank.",
         "crowded": f"with this node, {note.get('ranks')} ranks would share {hello['identity']['batch_size']} rows.",
+        "finished": f"the run has finished without this node. Its model is on {holders}. "
+        "To train it anew, restart the coordinator.",
         "no secret": "joining a run needs --secret-file, on its coordinator and on every node.",
     }
     return BadInput(reasons[note["refused"]])

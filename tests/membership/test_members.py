@@ -77,3 +77,15 @@ def test_nodes_save_and_wait_for_the_coordinator_and_a_stranger_gets_no_place(cl
     assert "the coordinator is gone" in commands[1].wait() and commands[0].wait()
     assert cli.weights("node0") == cli.weights("node1") and not (cli.folder / "node2/checkpoints").exists()
     assert not any(b"the words" in path.read_bytes() for path in cli.folder.glob("node*/**/*") if path.is_file())
+
+
+def test_a_node_that_wakes_after_the_end_makes_no_second_model(cli):
+    cluster = Cluster(cli, "--nodes 2 --min-nodes 1 --steps 120")
+    cli.start(f"coordinate {cluster.where}").until_output("Listening")
+    keeper, sleeper = (cluster.node(node) for node in range(2))
+    sleeper.until(lambda: cluster.last(1)["step"] > 5)
+    os.killpg(sleeper.process.pid, signal.SIGSTOP)
+    keeper.wait()
+    os.killpg(sleeper.process.pid, signal.SIGCONT)
+    assert "finished without this node. Its model is on node 0." in sleeper.wait(2)
+    assert not (cli.folder / "node1/model").exists()

@@ -116,6 +116,18 @@ def saved(*checkpoints):
     return [{"step": step, "turn": step // 10, "lineage": "a", "roster": roster} for step, roster in checkpoints]
 
 
+def test_a_finished_run_is_not_formed_again_from_before_its_end():
+    run = started(3, 1)
+    run.wait(TIMEOUT + 1, alive=[0, 2])
+    for node in (0, 2):
+        run.say(node, leaving=True, final_turn=3)
+    for checkpoints in ([], saved((20, [1]), (10, [0, 1, 2]))):
+        assert run.enrol(1, saved=checkpoints) == [{"refused": "finished", "nodes": [0, 2]}]
+    assert run.enrol(0, saved=saved((30, [0, 2])), nodes=1)[0]["start"] == 30, "one that has yet to write its model"
+    run.say(0, leaving=True, final_turn=3)
+    assert run.enrol(1, identity={"batch_size": 6}, nodes=1)[0]["start"] == 0, "another run"
+
+
 def test_where_a_run_goes_on_from():
     both = [0, 1]
     assert founding({0: [], 1: []}) == (0, both)
