@@ -112,16 +112,17 @@ shape = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_hi
 run = eftdist.pretrain("tiny.yaml", model=shape, nproc=2, steps=4, pack=True, eval_at=[2], out=pathlib.Path("-run"))
 assert run == eftdist.load_run("-run") and run.status == "done" and run.settings["model"]["hidden_size"] == 16
 print("steps", [line["step"] for line in run.metrics if "val_loss" in line], run.model.name)
-try:
-    eftdist.pretrain(stpes=3)
-except ValueError as error:
-    print(error)
+for wrong in (dict(stpes=3), dict(opt="moun")):  # found before the run's process starts, and by it
+    try:
+        eftdist.pretrain(**wrong)
+    except ValueError as error:
+        print("raised:", error)
 """
 
 
 def test_from_a_script_with_no_main_guard(cli):
     (cli.folder / "script.py").write_text(SCRIPT)
-    output = subprocess.check_output(
-        [sys.executable, "script.py"], cwd=cli.folder, text=True, env=os.environ | cli.environment
-    )
+    environment = os.environ | cli.environment | {"FORCE_COLOR": "1", "TERM": "xterm-color"}  # as a notebook's
+    output = subprocess.check_output([sys.executable, "script.py"], cwd=cli.folder, text=True, env=environment)
+    assert "raised: unknown rule 'moun'" in output and "\x1b" not in output
     assert "Done. The model is in" in output and "steps [2, 4] model" in output and "Did you mean 'steps'?" in output
