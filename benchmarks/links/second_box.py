@@ -3,8 +3,8 @@
 `--part pace` times every contender on the first link, where bf16 DDP waits 70 times its compute, and `local` on others
 too. It needs the machine to itself. `--part loss` then gives each contender the steps that fit into the time that
 `local` takes for --steps, as a full schedule. Each gets three trials on seed 0, and its best runs on three seeds.
-`local` and one box then run four times as long, where one box may take `local`'s rate in place of its own.
-Nothing is compiled, which gains little at this size.
+`local`, on both links, and one box then run four times as long, where one box may take `local`'s rate in place of its
+own. Nothing is compiled, which gains little at this size.
 """
 
 import argparse
@@ -235,16 +235,24 @@ def compare(args: argparse.Namespace, base: Values, pace: Values) -> None:
         ["tokens/s with 100 ms more round trip", f"{local['step'] / pace['delayed']['step'] - 1:+.1%}"],
         ["codec and outer step, of the time", f"{pace['round'] / round_peers.SYNC_EVERY / local['step']:.1%}"],
     ]
-    for name, slower in FITTED.items():
-        own = ours | {"sync_every": pace[name]["sync_every"], "steps": max(1, round(seconds / pace[name]["step"]))}
-        found = [measure(args.out / "loss", base, "local", own | {"seed": x}, rate / slower)["loss"] for x in seeds]
-        rows.append([f"{name}: syncing every {own['sync_every']}", f"{gain(found)} ({show_losses(found)})"])
+
+    def fitted(length: int) -> list[list[str]]:
+        found = []
+        for name, slower in FITTED.items():
+            steps, every = max(1, round(length * seconds / pace[name]["step"])), pace[name]["sync_every"]
+            runs = [ours | {"sync_every": every, "steps": steps, "seed": seed} for seed in seeds]
+            ends = [measure(args.out / "loss", base, "local", run, rate / slower)["loss"] for run in runs]
+            found.append([f"{name}: every {every} of {steps} steps", f"{gain(ends, length)} ({show_losses(ends)})"])
+        return found
+
+    rows += fitted(1)
     length = 1 if args.smoke else LONG_RUN
     rates = [best["one box"], best["one box"] | {"lr": ours["lr"]}]  # a longer run favours a lower one
     best["one box"] = min(rates, key=lambda trial: losses("one box", trial, seeds[:1], length))
     found, alone = (losses(name, best[name], seeds, length) for name in ("local", "one box"))
     against = f"{show_losses(found)} against {show_losses(alone)}"
     rows.append([f"one box's time, in {length * args.steps} steps", f"{gain(found, length)} ({against})"])
+    rows += fitted(length)
     show(args.out / "second_box_targets.json", ["local", ""], rows)
 
 
