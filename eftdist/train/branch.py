@@ -32,19 +32,22 @@ def find_parent(path: str) -> Path:
     return folder
 
 
-def _new_schedule(parent: Settings, step: int, given: Values, steps: int, reporter: Reporter) -> Values:
+def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, reporter: Reporter) -> Values:
     """It spans the branch's own steps, and starts from the rate at which the parent stood, so that nothing jumps."""
     rate, warming = learning_rate(parent, step), max(0, (parent.schedule_start or [0])[0] + parent.warmup - step)
     peak = given.get("lr", parent.lr if warming else rate)
+    if not peak:
+        raise BadInput(f"the parent has cooled to a rate of 0, from {parent.lr:g}, so give the branch an --lr")
     if peak != parent.lr and "lr" not in given:
         reporter.note(f"The branch goes on from its parent's rate, {rate:.3g}. --lr warms it up to another peak.")
     values = {
         "schedule_start": [step, rate],
         "lr": peak,
-        "warmup": 0 if peak == rate else warming or (steps - step) // 10,
+        "warmup": 0 if peak == rate else warming or (wanted.steps - step) // 10,
     }
     values |= {"rest_lr": parent.rest_lr * peak / parent.lr} if parent.rest_lr else {}
-    return values | {"decay_steps": None, "min_lr": parent.min_lr and min(parent.min_lr, peak)}
+    floor = None if wanted.schedule == "constant" else parent.min_lr
+    return values | {"decay_steps": None, "min_lr": floor and min(floor, peak)}
 
 
 def branch_values(given: Values, reporter: Reporter) -> Values:
@@ -64,7 +67,7 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
             f"{folder} is at step {step:,}, and --steps counts from the first run's start: give more than that"
         )
     if any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
-        stored |= _new_schedule(parent, step, given, wanted.steps, reporter)
+        stored |= _new_schedule(parent, step, given, wanted, reporter)
     replaced = ("lead", *ROUND_SETTINGS) if wanted.exchange != parent.exchange else ("sync_every",) * ("link" in given)
     replaced += ("mix", "val_data", "reading") if wanted.data != parent.data else ()
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
