@@ -95,6 +95,10 @@ def _from_stored(values: Values, stored: Values, folder: RunFolder, reporter: Re
 
 
 def default_out(values: Values) -> str:
+    if "branch_from" in values:
+        parent = Path(values["branch_from"])
+        run = parent.parent.parent if parent.parent.name == "checkpoints" else parent
+        return str(Path("runs", f"{run.name}-branch"))
     published = "model" not in values and "fork_from" in values and hub.hub_id(values["fork_from"])
     model = Path(published).name if published else model_label(values.get("model", Settings.model))
     return str(Path("runs", f"{model}-{rule_name(values.get('opt', Settings.opt))}"))
