@@ -33,6 +33,7 @@ class Checkpoint:
     shards: list[int]  # the ranks whose files are sound, and on this disk
     has_gaps: bool = False  # some ranks' state is gone for good
     converts: bool = False  # it was saved under another exchange
+    ranks: int = 1  # that saved it
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def open_checkpoint(folder: Path, unsound: frozenset[str] = frozenset(), gaps: b
     manifest = read_manifest(folder)
     names = {rank: shard_file(rank) for rank in range(manifest["ranks"])}
     shards = [rank for rank, name in names.items() if name not in unsound and (folder / name).exists()]
-    return Checkpoint(folder, manifest["step"], manifest["progress"], shards, gaps)
+    return Checkpoint(folder, manifest["step"], manifest["progress"], shards, gaps, ranks=manifest["ranks"])
 
 
 def _assemble(

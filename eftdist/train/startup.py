@@ -18,13 +18,14 @@ from eftdist.cluster.placement import check_batch_fits
 from eftdist.cluster.rank import Rank
 from eftdist.cluster.world import World
 from eftdist.config.identity import differences
-from eftdist.config.settings import AUTO
+from eftdist.config.settings import AUTO, Settings
 from eftdist.data.mixture import Ingredient
 from eftdist.engines.base import Engine
 from eftdist.engines.elastic import Admission, ElasticEngine
 from eftdist.engines.kinds import engine_class
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
+from eftdist.exchange.kinds import EXCHANGES
 from eftdist.models.shapes import model_label
 from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
@@ -166,6 +167,14 @@ def _warn_of_disk(job: Job, plan: Plan, reporter: Reporter) -> None:
         )
 
 
+def _warn_of_layout(s: Settings, saved: Checkpoint, world: World, reporter: Reporter) -> None:
+    if saved.ranks != world.size and not (EXCHANGES[s.exchange].exact or saved.converts or s.min_nodes):
+        reporter.warn(
+            f"step {saved.step:,} was saved by {counted(saved.ranks, 'rank')}, and this run has {world.size}. "
+            f"Under {s.exchange} the result then differs from a run left alone; --nproc and --nodes set the number."
+        )
+
+
 def start(job: Job, rank: Rank) -> Trainer | None:
     """None where the run has finished."""
     s, world, reporter = job.settings, rank.world, rank.reporter
@@ -187,6 +196,8 @@ def start(job: Job, rank: Rank) -> Trainer | None:
     elif s.branch_from and not (admission and "join" in admission.note):
         saved = parent_checkpoint(s, verifies=world.local_rank == 0)
         reporter.note(f"Branching from {s.branch_from}, after step {saved.step:,}.")
+    if saved:
+        _warn_of_layout(s, saved, world, reporter)
     accelerator = start_accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
     engine = _engine(plan, rank, accelerator, saved, admission)
     batcher = Batcher(

@@ -22,7 +22,9 @@ def test_a_branch_that_changes_nothing_is_the_run_left_alone_and_outlives_it(cli
         cli.losses("calm"),
     )
     weights = cli.weights("calm")
-    assert "Branching from" in cli(f"{line} --stop-at 11")
+    assert "was saved by 2 ranks, and this run has 1" in cli(f"{line} --out alone --nproc 1 --stop-at 8")
+    output = cli(f"{line} --stop-at 11")
+    assert "Branching from" in output and "was saved by" not in output
     shutil.rmtree(cli.folder / "calm")
     cli(line)
     assert cli.losses("branch") == expected[7:] and cli.weights("branch") == weights
