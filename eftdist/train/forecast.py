@@ -7,7 +7,7 @@ from typing import NamedTuple
 from eftdist.comm.measure import LinkSpeed
 from eftdist.config.overrides import Values
 from eftdist.config.rule_files import load_rule
-from eftdist.config.settings import AUTO, flag
+from eftdist.config.settings import AUTO, ROUND_SETTINGS, flag
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.exchange.kinds import EXCHANGES
@@ -23,6 +23,7 @@ _BANDWIDTH_USE = 0.7  # of the update, which reads and writes its state, and rea
 _IN_NODE_RATE = 10e9  # bytes a second between a node's cards, over PCIe
 _OVERLAP = 0.5  # of a rank's computing, the part during which gradients can travel: backward, less its first bucket
 _LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
+_LOCALS_OWN = (*ROUND_SETTINGS, "min_nodes", "secret_file")
 
 
 def waiting(transfer: float, compute: float) -> float:
@@ -38,6 +39,14 @@ def transfer_behind(waited: float, compute: float) -> float:
 class Forecast(NamedTuple):
     plan: Plan
     step_seconds: float
+
+    @property
+    def memory(self) -> float:
+        return sum(estimates.memory(self.plan).values())
+
+    @property
+    def fits(self) -> bool:
+        return self.memory <= estimates.memory_budget(self.plan)
 
 
 def _compute_seconds(plan: Plan) -> float:
@@ -66,7 +75,8 @@ def _forecast(plan: Plan, rate: float) -> Forecast:
 
 def _command(given: Values, config: str | None, best: Forecast, rate: float) -> str:
     plan, s = best.plan, best.plan.settings
-    values = {name: x for name, x in given.items() if name not in ("link", "exchange", "node_rank", "master_addr")}
+    replaced = ("link", "exchange", "node_rank", "master_addr", *_LOCALS_OWN * EXCHANGES[s.exchange].synchronous)
+    values = {name: x for name, x in given.items() if name not in replaced}
     values |= {"exchange": s.exchange} if plan.ranks > 1 else {}
     values |= {} if EXCHANGES[s.exchange].synchronous or "sync_every" in given else {"link": f"{rate / 1e6:g}mbit"}
     values |= {"node_rank": 0, "master_addr": given.get("master_addr", "ADDRESS_OF_NODE_0")} if plan.nodes > 1 else {}
@@ -92,16 +102,19 @@ def show_forecast(plan: Plan, given: Values, config: str | None, reporter: Repor
 
     rows = []
     for label, each in [("one node alone", alone)] * (plan.nodes > 1) + [("", each) for each in forecasts]:
-        own, needed = each.plan.settings, sum(estimates.memory(each.plan).values())
+        own = each.plan.settings
         label = label or own.exchange + (f", every {own.sync_every} steps" if own.sync_every else "")
-        memory = show_bytes(needed) + " (too much)" * (needed > estimates.memory_budget(each.plan))
+        memory = show_bytes(each.memory) + " (too much)" * (not each.fits)
         times = [f"{each.step_seconds:.3f}", f"{each.step_seconds * s.steps / 86_400:.2f}"]
         rows.append([label, memory, *times, f"{alone.step_seconds / each.step_seconds:.2f}×", f"{gain(each):.2f}×"])
     where = f"{counted(plan.nodes, 'node')} of {plan.local_ranks} × {plan.machine.name}"
     where += f", at {show_bit_rate(rate)}" if plan.nodes > 1 else ""
     header = ["exchange", "memory a rank", "s a step", "days", "against one node", "to the same loss"]
     reporter.table(f"Estimates, not measurements, at {_MFU:.0%} of the card's peak: {where}", header, rows)
-    best = max([alone, *forecasts], key=gain)
+    best = max((each for each in (alone, *forecasts) if each.fits), key=gain, default=None)
+    if not best:
+        reporter.note("None of these fits the card. Try a smaller model, or --engine deepspeed --zero-stage 3.")
+        return
     if best is alone and plan.nodes > 1:
         reporter.note("One node alone is the fastest here. A larger --batch-size gives more nodes more to do.")
         given = {name: value for name, value in given.items() if name != "nodes"}
