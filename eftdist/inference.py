@@ -46,8 +46,8 @@ def _predicted_bytes(rows: Rows, tokenizer: Tokenizer) -> int:
     total = 0
     for index in range(rows.count):
         ids, lengths = rows.take(np.array([index]))
-        whole, first = (tokenizer.pipeline.decode(ids[0, :length].tolist()) for length in (lengths[0], 1))
-        total += len(whole.encode()) - len(first.encode())
+        whole, first = (tokenizer.to_bytes(ids[0, :length].tolist()) for length in (lengths[0], 1))
+        total += len(whole) - len(first)
     return total
 
 
@@ -113,4 +113,4 @@ def generate(path: Path, prompt: str, tokens: int, temperature: float, seed: int
     ends = {"eos_token_id": model.config.eos_token_id, "pad_token_id": tokenizer.end}
     options = {"attention_mask": torch.ones_like(start), "suppress_tokens": padding} | ends | sampling
     ids = model.generate(start, max_new_tokens=tokens, **options)[0].tolist()
-    return tokenizer.pipeline.decode(ids)
+    return tokenizer.to_bytes(ids).decode(errors="replace")

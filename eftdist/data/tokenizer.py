@@ -49,6 +49,12 @@ class Tokenizer:
         pipeline = json.loads(self.pipeline.to_str(), parse_float=lambda score: float(np.float32(score)))
         return digest([pipeline, self.end_token])
 
+    def to_bytes(self, ids: Sequence[int]) -> bytes:
+        """The text of these ids, which for `bytes` need not be UTF-8: its decoder would lose all of it to one fault."""
+        if self.size == 257 and self.pipeline.token_to_id("<0xFF>") == 255:
+            return bytes(each for each in ids if each < 256)
+        return self.pipeline.decode(ids).encode()
+
     def encode(self, documents: Sequence[Document], keep: int | None = None) -> list[list[int]]:
         """Each document's ids, closed by the end token; or the first `keep` of those. This uses every core."""
         texts = {index: text for index, text in enumerate(documents) if isinstance(text, str)}

@@ -1,6 +1,7 @@
 """Branches, mixtures and the Python interface, through whole runs."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -96,6 +97,14 @@ def test_eval_warns_of_rows_that_the_run_trained_on(cli):
     assert "the run trained on at least" in cli("eval run --data short.txt") and "the run trained" not in cli(
         "eval run"
     )
+
+
+def test_a_character_cut_in_two_costs_only_itself(cli):
+    (cli.folder / "greek.txt").write_text("".join(f"{n:03} {'λ' * 60}\n" for n in range(100)))
+    cli(f"{TINY} --out run --steps 2 --seq-len 33")
+    scores = cli.scores("run --data greek.txt")
+    assert scores["bits_per_byte"] == pytest.approx(scores["loss"] / math.log(2))
+    assert cli("generate run --prompt Hello --max-new-tokens 20").startswith("Hello")
 
 
 def test_a_run_of_the_first_release_goes_on_with_the_files_that_it_chose(cli):
