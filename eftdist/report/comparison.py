@@ -16,7 +16,7 @@ TABLES = {"val_loss": "Validation loss", "loss": "Training loss, of that step's 
 _RULES_OWN = ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
 _OWNERS = dict.fromkeys((*_RULES_OWN, "rest_opt", "rest_lr"), "opt")
 _OWNERS |= dict.fromkeys(("sync_every", "outer_lr", "outer_beta"), "exchange")
-_UNLABELLED = ("opt", "rule", "rest_rule", "validation_rows")
+_UNLABELLED = ("opt", "rule", "rest_rule", "validation_rows", "schedule_start")
 _LABEL_NAMES = {"start": "from", "train_rows": "data"}
 
 
@@ -64,14 +64,18 @@ def is_default_warmup(name: str, settings: dict[str, Any]) -> bool:
     return name == "warmup" and settings[name] == settings["steps"] // 10
 
 
+def _short_path(path: str) -> str:
+    path = re.sub(r"/model/?$", "", path).replace("/checkpoints/step-", "@")
+    return re.sub(r"@0+(?=\d)", "@", path.rstrip("/").rpartition("/")[2])
+
+
 def _shown(name: str, value: Any) -> str:
     if name == "model":
         return model_label(value)
     if isinstance(value, list):
         return ",".join(_shown(name, item) for item in value)
     if isinstance(value, dict) and "content" in value:
-        path = re.sub(r"/model/?$", "", _shown(name, value["name"])).replace("/checkpoints/step-", "@")
-        return re.sub(r"@0+(?=\d)", "@", path.rstrip("/").rpartition("/")[2])
+        return "+".join(map(_short_path, _shown(name, value["name"]).split(", ")))  # a mixture has several
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 

@@ -43,7 +43,7 @@ class Run:
         values = {name: _contents(x) for name, x in used.items() if name != "seed"}
         hardware = self.summary["hardware"]
         # Nodes may come and go, and the summary only knows the last of them.
-        nodes = sorted({record["nodes"] for record in self.metrics if record.get("nodes")} | {hardware["nodes"]})
+        nodes = sorted({record["nodes"] for record in self.metrics if record.get("nodes")} or {hardware["nodes"]})
         if max(hardware["ranks"], *nodes) > 1 and not is_exact(values["exchange"]):
             values["ranks"] = hardware["ranks"]
             if nodes != [1]:

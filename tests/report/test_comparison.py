@@ -62,7 +62,9 @@ def test_the_layout_counts_unless_the_exchange_is_exact(run, reported):
     run("e", 4.0, exchange="local", ranks=4, nodes=2, sync_every=40)
     run("f", 5.0, exchange="local", ranks=4, nodes=4, sync_every=40, seed=1)
     metrics = run("g", 6.0, exchange="local", ranks=4, nodes=4, sync_every=40, seed=2) / "metrics.jsonl"
-    metrics.write_text(metrics.read_text().replace("{", '{"nodes": 3, ', 1))
+    metrics.write_text(metrics.read_text().replace("{", '{"nodes": 4, ').replace('"nodes": 4', '"nodes": 3', 1))
+    metrics = run("h", 7.0, exchange="local", ranks=2, sync_every=40) / "metrics.jsonl"  # each rank stands for a node
+    metrics.write_text(metrics.read_text().replace("{", '{"nodes": 2, '))
     assert [label.removeprefix("eftom exchange=") for label in reported().labels] == [
         "dense",
         "onebit ranks=2",
@@ -70,7 +72,14 @@ def test_the_layout_counts_unless_the_exchange_is_exact(run, reported):
         "local ranks=4 nodes=2",
         "local ranks=4 nodes=4",
         "local ranks=4 nodes=3–4",
+        "local ranks=2 nodes=2",
     ]
+
+
+def test_a_mixtures_label_names_each_source(run, reported):
+    run("a", 1.0, train_rows={"name": "/c4/en", "content": "1"})
+    run("b", 2.0, train_rows={"name": "builtin, /c4/en", "content": "2+1"})
+    assert reported().labels == ["eftom data=en", "eftom data=builtin+en"]
 
 
 def test_a_stopped_runs_step_is_its_summarys_and_a_going_ones_is_its_last_lines(run, reported):
