@@ -183,7 +183,8 @@ class Prepared:
             if not self._store.covers(name, rows):
                 raise BadInput(
                     f"{self.request.data} holds {self._store.rows(name):,} {name} rows, and this run needs {rows:,}. "
-                    "Run `eftdist prepare` on it again with this run's --steps, --batch-size and --eval-rows."
+                    "Extend it by the `eftdist prepare` that made it, with its source as --data and this folder as "
+                    "--out, and with this run's --steps, --batch-size and --eval-rows."
                 )
         self._store.check(wanted)
         return self._store

@@ -127,6 +127,7 @@ class Roll:
             member.tell({"beat": True, "present": sorted(self.members)})
         if note.get("final_turn") and not (self._ending and self._ending.identity == member.hello["identity"]):
             self._ending = Ending(member.hello["identity"], note["final_turn"], list(self._in(State.TRAINING)))
+            self._log("The run has finished.")
         if note.get("leaving"):
             self.drop(member, "left")
         self.tick(now)
@@ -180,7 +181,7 @@ class Roll:
         for member in self.members.values():
             member.tell({"halt": why})
         self.members, self._running, self._enough_since = {}, False, None
-        self._log("The run has stopped. Waiting for its nodes.")
+        self._log("No run is under way. Waiting for nodes.")
 
     def _lacking(self) -> list[tuple[int, int]]:
         """Each member that lacks a message of the open turn, and whose."""

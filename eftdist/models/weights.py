@@ -44,7 +44,10 @@ def check_weights(config: Any, folder: Path) -> None:
         ):  # transformers renames some as it loads, and only then can tell what is missing
             shape = found.get(name, found.get(name.removeprefix(f"{model.base_model_prefix}."), list(param.shape)))
         if shape != list(param.shape):
-            raise BadInput(f"{folder} has {name} as {shape}; this model needs {list(param.shape)}")
+            raise BadInput(
+                f"{folder} has {name} as {shape}; this model needs {list(param.shape)}. "
+                "A fork takes its source's shape unless --model, or a config file, gives another."
+            )
 
 
 def _load_by_transformers(config: Any, dtype: torch.dtype, folder: Path) -> Any:
