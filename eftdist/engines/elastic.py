@@ -87,7 +87,8 @@ class ElasticEngine(LocalEngine):
             self.split = Split(tuple(weights), own[self._world.rank], tuple(own))
 
     def _follow_speeds(self) -> None:
-        if self._follows_speed and all(each["node"] in self._statuses for each in self._roster):
+        nodes = {each["node"] for each in self._roster}  # one that is catching up has no share yet
+        if self._follows_speed and self._turns.index in nodes and nodes <= self._statuses.keys():
             speeds = [
                 self._statuses[each["node"]].rows_per_second / each["ranks"]
                 for each in self._roster
