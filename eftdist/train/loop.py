@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, Any, NoReturn
 
 from eftdist.checkpoint.saver import Saver, Snapshot
@@ -60,7 +60,7 @@ class Trainer:
     reporter: Reporter
     first_step: int
     lock: IO[str] | None  # held by the rank that keeps the run's folder on its disk
-    _saved_at: float = field(default_factory=time.monotonic)
+    saved_at: float  # by time.monotonic
 
     @property
     def last_step(self) -> int:
@@ -83,7 +83,7 @@ class Trainer:
         return step == 1 or _due(step, self.settings.log_every) or self.validates(step)
 
     def save_is_overdue(self) -> bool:
-        overdue = time.monotonic() - self._saved_at > parse_duration(self.settings.save_interval)
+        overdue = time.monotonic() - self.saved_at > parse_duration(self.settings.save_interval)
         return overdue and not self.saver.busy()
 
     def validate(self) -> dict[str, Any]:
@@ -135,7 +135,7 @@ class Trainer:
             notes |= {"position": self.mixture.position(step), "origin": self.origin}
             snapshot = Snapshot(step, self.recorder.progress(), shard, weights, notes, trouble)
             self.saver.start(snapshot, time.perf_counter() - began if training_goes_on else None)
-        self._saved_at = time.monotonic()
+        self.saved_at = time.monotonic()
 
     def _give_up(self, step: int, why: str) -> NoReturn:
         self.saver.finish()
@@ -156,7 +156,7 @@ class Trainer:
             self.recorder.end("paused", step, self.saver.timing)
             if self.engine.halted:
                 self.world.gather(None)
-                raise Rejoin(f"{self.engine.halted}, so it saved step {step:,}")
+                raise Rejoin(f"{self.engine.halted}. This node has saved step {step:,}")
             self.reporter.note(f"Paused after step {step:,}. Add --resume to go on.")
             return Exit.PAUSED if paused else Exit.DONE
         if self.first_step > step:  # this process took no step: the run was cut short at its very end, or joined there

@@ -1,8 +1,10 @@
 """From ranks that have met to a run that is ready for its next step."""
 
+import math
 import os
 import secrets
 import shutil
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -211,8 +213,10 @@ def start(job: Job, rank: Rank) -> Trainer | None:
     sample = job.mixture.of_step(s.steps, s.batch_size, s.seed)
     measured = engine.fit(batcher.batch(job.mixture, sample, engine.split))
     step, progress = (saved.step, saved.progress) if saved else (0, {})
+    saved_at = time.monotonic()
     if isinstance(engine, ElasticEngine) and not saved and engine.steps:  # it has joined
         step, progress = engine.steps, {"tokens": engine.tokens}
+        saved_at = -math.inf  # so it asks for a save at once, and its folder too is enough to go on from
         if writes:
             tidy(job.folder.checkpoints, step)
     s = replace(s, **measured)
@@ -231,4 +235,5 @@ def start(job: Job, rank: Rank) -> Trainer | None:
         reporter,
         first_step=step + 1,
         lock=lock,
+        saved_at=saved_at,
     )

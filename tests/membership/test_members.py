@@ -28,7 +28,7 @@ class Cluster:
 
 
 def test_survivors_go_on_through_a_kill_a_freeze_a_signal_and_returns(cli):
-    cluster = Cluster(cli, "--nodes 3 --min-nodes 1 --steps 100k")
+    cluster = Cluster(cli, "--nodes 3 --min-nodes 1 --steps 100k --share auto")
     cli.start(f"coordinate {cluster.where}").until_output("Listening")
     first, keeper, third = (cluster.node(node, "--nproc 2" * (node == 1)) for node in range(3))
     cluster.until_nodes(keeper, 1, 3)
@@ -39,6 +39,7 @@ def test_survivors_go_on_through_a_kill_a_freeze_a_signal_and_returns(cli):
     os.killpg(third.process.pid, signal.SIGCONT)
     newcomer = cluster.node(5, "--nproc 2")
     cluster.until_nodes(keeper, 1, 3)
+    newcomer.until(lambda: any((cli.folder / "node5/checkpoints").glob("step-*[0-9]")), timeout=30)
     third.process.terminate()
     assert "Joined the run" in third.wait(75)
     cluster.until_nodes(keeper, 1, 2)
