@@ -110,7 +110,10 @@ def _copies(wanted: Wanted, world: World, disks: dict[int, _Disk]) -> tuple[list
     check_unchanged(manifest["identity"], wanted.identity, wanted.folder.path)
     ranks, nodes = manifest["ranks"], [world.node_of(rank) for rank in range(world.size)]
     if ranks != world.size and (what := wanted.bound_to_ranks):
-        raise BadInput(f"{what} resumes on the {ranks} ranks that saved, not on {world.size}. --fork-from takes any.")
+        raise BadInput(
+            f"{what} resumes on the {ranks} ranks that saved, not on {world.size}. "
+            "Set that number by --nproc and --nodes, or take the weights alone by --fork-from."
+        )
     shards = [shard_file(rank) for rank in range(ranks)]
     savers = dict(zip(shards, manifest.get("nodes", ()), strict=False))
     gone = {name for name in shards if not any(disk.has(name, manifest["files"][name]) for disk in disks.values())}
