@@ -69,7 +69,7 @@ class Churn:
     def __init__(self, link: Network, values: Values, out: Path) -> None:
         self._link, self._values, self._out = link, values, out
         self.boxes: dict[int, BaseProcess] = {node: self._start(node) for node in range(NODES)}
-        self.down: dict[int, tuple[str, int]] = {}  # the fault, and the node's step when it came
+        self.down: dict[int, tuple[str, int]] = {}  # the fault, and the run's step when it came
         self.events: Counter[str] = Counter()
         self.steps_while_cut = 0
 
@@ -103,7 +103,7 @@ class Churn:
         set_cable(self._link, node, "down") if fault == "cut" else self._signal(node, fault)
         behind = self.steps()[node] < max(self.steps().values()) - 50
         self.events[fault + (" while joining" if behind else " in a save" * any(drafts.glob("*.partial")))] += 1
-        self.down[node] = (fault, last_line(self._out, node)["step"])
+        self.down[node] = (fault, max(self.steps().values()))
 
     def restore(self, node: int) -> None:
         fault, step = self.down.pop(node)
