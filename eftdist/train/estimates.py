@@ -46,8 +46,16 @@ def memory(plan: Plan) -> dict[str, float]:
     return engine_class(plan.settings).memory(plan) | {"runtime": _RUNTIME_BYTES[plan.device_type]}
 
 
+def total_memory(plan: Plan) -> float:
+    return sum(memory(plan).values())
+
+
 def memory_budget(plan: Plan) -> float:
     return _USABLE * plan.machine.memory / math.ceil(plan.local_ranks / max(plan.machine.gpus, 1))
+
+
+def fits(plan: Plan) -> bool:
+    return total_memory(plan) <= memory_budget(plan)
 
 
 def checkpoint_bytes(plan: Plan) -> float:
@@ -69,7 +77,7 @@ def with_micro_batch(plan: Plan) -> Plan:
     if plan.settings.micro_batch_size:
         return replace(plan, micro_batch=min(plan.settings.micro_batch_size, plan.rows))
     most = plan.rows if plan.machine.gpus else min(plan.rows, max(1, _CPU_PASS_TOKENS // plan.settings.seq_len))
-    while most > 1 and sum(memory(replace(plan, micro_batch=most)).values()) > memory_budget(plan):
+    while most > 1 and not fits(replace(plan, micro_batch=most)):
         most = most * 7 // 8
     return replace(plan, micro_batch=math.ceil(plan.rows / math.ceil(plan.rows / most)))
 
@@ -89,7 +97,7 @@ def cpu_seconds(plan: Plan) -> float:
 
 def host_bytes(plan: Plan) -> float:
     """A node's peak of host memory, while it saves."""
-    a_rank = _HOST_RUNTIME_BYTES if plan.machine.gpus else sum(memory(plan).values())
+    a_rank = _HOST_RUNTIME_BYTES if plan.machine.gpus else total_memory(plan)
     return plan.local_ranks * a_rank + checkpoint_bytes(plan)
 
 
@@ -100,10 +108,10 @@ def warn_of_limits(plan: Plan, reporter: Reporter) -> None:
         reporter.warn(f"no GPU was found. On this CPU the whole run takes roughly {expected}.")
     if plan.local_ranks > machine.gpus > 0:
         reporter.warn(f"{plan.local_ranks} ranks will share {counted(machine.gpus, 'GPU')}, over gloo")
-    if (need := sum(memory(plan).values())) > memory_budget(plan):
+    if not fits(plan):
         reporter.warn(
-            f"a rank needs about {show_bytes(need)}, and has about {show_bytes(memory_budget(plan))} to use. "
-            "More ranks, --activation-checkpointing or a lower --micro-batch-size need less."
+            f"a rank needs about {show_bytes(total_memory(plan))}, and has about {show_bytes(memory_budget(plan))} "
+            "to use. More ranks, --activation-checkpointing or a lower --micro-batch-size need less."
         )
     elif host_bytes(plan) > machine.host_memory > 0:
         reporter.warn(

@@ -23,7 +23,6 @@ _BANDWIDTH_USE = 0.7  # of the update, which reads and writes its state, and rea
 _IN_NODE_RATE = 10e9  # bytes a second between a node's cards, over PCIe
 _OVERLAP = 0.5  # of a rank's computing, the part during which gradients can travel: backward, less its first bucket
 _LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
-_LOCALS_OWN = (*ROUND_SETTINGS, "min_nodes", "secret_file")
 
 
 def waiting(transfer: float, compute: float) -> float:
@@ -39,14 +38,6 @@ def transfer_behind(waited: float, compute: float) -> float:
 class Forecast(NamedTuple):
     plan: Plan
     step_seconds: float
-
-    @property
-    def memory(self) -> float:
-        return sum(estimates.memory(self.plan).values())
-
-    @property
-    def fits(self) -> bool:
-        return self.memory <= estimates.memory_budget(self.plan)
 
 
 def _compute_seconds(plan: Plan) -> float:
@@ -75,7 +66,9 @@ def _forecast(plan: Plan, rate: float) -> Forecast:
 
 def _command(given: Values, config: str | None, best: Forecast, rate: float) -> str:
     plan, s = best.plan, best.plan.settings
-    replaced = ("link", "exchange", "node_rank", "master_addr", *_LOCALS_OWN * EXCHANGES[s.exchange].synchronous)
+    replaced = {"link", "exchange", "node_rank", "master_addr"}
+    if EXCHANGES[s.exchange].synchronous:  # it refuses local's flags
+        replaced |= {*ROUND_SETTINGS, "min_nodes", "secret_file"}
     values = {name: x for name, x in given.items() if name not in replaced}
     values |= {"exchange": s.exchange} if plan.ranks > 1 else {}
     values |= {} if EXCHANGES[s.exchange].synchronous or "sync_every" in given else {"link": f"{rate / 1e6:g}mbit"}
@@ -104,14 +97,14 @@ def show_forecast(plan: Plan, given: Values, config: str | None, reporter: Repor
     for label, each in [("one node alone", alone)] * (plan.nodes > 1) + [("", each) for each in forecasts]:
         own = each.plan.settings
         label = label or own.exchange + (f", every {own.sync_every} steps" if own.sync_every else "")
-        memory = show_bytes(each.memory) + " (too much)" * (not each.fits)
+        memory = show_bytes(estimates.total_memory(each.plan)) + " (too much)" * (not estimates.fits(each.plan))
         times = [f"{each.step_seconds:.3f}", f"{each.step_seconds * s.steps / 86_400:.2f}"]
         rows.append([label, memory, *times, f"{alone.step_seconds / each.step_seconds:.2f}×", f"{gain(each):.2f}×"])
     where = f"{counted(plan.nodes, 'node')} of {plan.local_ranks} × {plan.machine.name}"
     where += f", at {show_bit_rate(rate)}" if plan.nodes > 1 else ""
     header = ["exchange", "memory a rank", "s a step", "days", "against one node", "to the same loss"]
     reporter.table(f"Estimates, not measurements, at {_MFU:.0%} of the card's peak: {where}", header, rows)
-    best = max((each for each in (alone, *forecasts) if each.fits), key=gain, default=None)
+    best = max((each for each in (alone, *forecasts) if estimates.fits(each.plan)), key=gain, default=None)
     if not best:
         reporter.note("None of these fits the card. Try a smaller model, or --engine deepspeed --zero-stage 3.")
         return
