@@ -15,7 +15,7 @@ from accelerate import Accelerator, PartialState
 from safetensors.torch import load_file
 from torch import Tensor
 
-from eftdist.checkpoint.format import read_manifest, shard_file
+from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
 from eftdist.cluster.world import World
 from eftdist.config.resolve import rule_settings
@@ -217,8 +217,8 @@ class ZeroEngine(Engine):
         return {"counts": self._rule.counts}
 
     def load(self, saved: Checkpoint) -> None:
-        if (ranks := read_manifest(saved.folder)["ranks"]) != self._world.size:
-            raise ValueError(f"DeepSpeed goes on with the {ranks} ranks that saved, not with {self._world.size}")
+        if saved.ranks != self._world.size:
+            raise ValueError(f"DeepSpeed goes on with the {saved.ranks} ranks that saved, not with {self._world.size}")
         from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaleProfile, LossScaler
         from deepspeed.runtime.zero.config import ZeroStageEnum
         from deepspeed.utils.tensor_fragment import fragment_address
