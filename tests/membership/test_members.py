@@ -27,8 +27,9 @@ class Cluster:
         command.until(lambda: self.last(node)["nodes"] == count and self.last(node)["step"] > since + 10)
 
 
-def test_survivors_go_on_through_a_kill_a_freeze_a_signal_and_returns(cli):
-    cluster = Cluster(cli, "--nodes 3 --min-nodes 1 --steps 100k --share auto")
+@pytest.mark.parametrize("shares", ["", "--share auto"], ids=["fixed", "auto"])
+def test_survivors_go_on_through_a_kill_a_freeze_a_signal_and_returns(cli, shares):
+    cluster = Cluster(cli, f"--nodes 3 --min-nodes 1 --steps 100k {shares}")
     cli.start(f"coordinate {cluster.where}").until_output("Listening")
     first, keeper, third = (cluster.node(node, "--nproc 2" * (node == 1)) for node in range(3))
     cluster.until_nodes(keeper, 1, 3)
