@@ -13,12 +13,12 @@ from typing import Any, cast
 import tokenizers
 
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster.hardware import probe
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.data.sources import find_source
 from eftdist.errors import Exit
 from eftdist.experiments.runner import last_words, start_run
+from eftdist.launcher.hardware import probe
 from eftdist.reporter import Reporter
 from eftdist.train.job import Job, configure, make_job, planned_model
 

@@ -19,11 +19,11 @@ import torch
 
 from benchmarks.common import SMALL, job_of, show
 from eftdist import processes
-from eftdist.cluster.hardware import peak_memory, probe
 from eftdist.config.settings import parse
 from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import ShardedEngine
 from eftdist.exchange import ShardedOptimizer
+from eftdist.launcher.hardware import peak_memory, probe
 from eftdist.models.spec import model_spec
 from eftdist.optim import EFToM
 from eftdist.reporter import Reporter

@@ -10,7 +10,6 @@ import torch
 
 from eftdist.checkpoint.format import MANIFEST, find_weights, newest_manifest, read_manifest
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster import hardware
 from eftdist.config.overrides import data_requests, data_settings, sources
 from eftdist.config_files import read_mapping
 from eftdist.data.cache import default_cache_dir, prepare
@@ -18,6 +17,7 @@ from eftdist.data.position import trained_on
 from eftdist.data.rows import Rows
 from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
+from eftdist.launcher import hardware
 from eftdist.models.architectures import position_limit, token_ids_in
 from eftdist.models.shapes import find_model
 from eftdist.models.spec import ModelSpec, model_spec

@@ -19,10 +19,10 @@ from benchmarks.common import arguments, best_rate, job_of, show, small_run
 from benchmarks.links import link_peers
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster.hardware import probe
 from eftdist.config.settings import parse
 from eftdist.experiments.network import Network
 from eftdist.experiments.nodes import run_on_nodes
+from eftdist.launcher.hardware import probe
 from eftdist.report.figures import figure, line_style
 from eftdist.units import show_bit_rate, show_bytes
 

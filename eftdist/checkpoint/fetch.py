@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from eftdist.cluster.world import STUCK_AFTER, World
 from eftdist.errors import Failure
+from eftdist.launcher.world import STUCK_AFTER, World
 from eftdist.reporter import Reporter
 from eftdist.storage import file_digest, sync
 

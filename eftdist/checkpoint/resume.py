@@ -18,9 +18,9 @@ from eftdist.checkpoint.format import (
     write_manifest,
 )
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster.world import World
 from eftdist.config.identity import Identity, check_unchanged
 from eftdist.errors import BadInput
+from eftdist.launcher.world import World
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from eftdist.checkpoint.format import PARTIAL, saved_steps, shard_file, step_folder, write_manifest
 from eftdist.checkpoint.run_folder import RunFolder, stored_form
-from eftdist.cluster.world import World
 from eftdist.config.identity import Identity
 from eftdist.config.settings import Settings
 from eftdist.errors import gist
+from eftdist.launcher.world import World
 from eftdist.models.weights import save_tensors
 from eftdist.storage import file_digest, sync
 

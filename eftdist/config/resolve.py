@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from eftdist.cluster.hardware import Machine
 from eftdist.config.overrides import Values, as_settings, sources, with_prepared
 from eftdist.config.paper import default_lr
 from eftdist.config.rule_files import load_rule
@@ -12,6 +11,7 @@ from eftdist.errors import BadInput
 from eftdist.exchange.base import Exchange
 from eftdist.exchange.kinds import EXCHANGES, choose_exchange
 from eftdist.exchange.rounds.turns import OuterSettings
+from eftdist.launcher.hardware import Machine
 from eftdist.optim.rules import HYPER_NAMES, REST, Rule
 from eftdist.reporter import Reporter
 

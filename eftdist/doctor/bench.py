@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eftdist.cluster.world import World
 from eftdist.config.resolve import resolve
 from eftdist.engines.plan import Plan
+from eftdist.launcher.world import World
 from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import ModelSpec
 from eftdist.reporter import Reporter

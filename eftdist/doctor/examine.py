@@ -18,12 +18,6 @@ import torch
 
 import eftdist
 from eftdist import processes
-from eftdist.cluster import hardware
-from eftdist.cluster.addresses import resolve_address
-from eftdist.cluster.placement import find_placement
-from eftdist.cluster.rank import ExitStatus, Launch, Rank
-from eftdist.cluster.supervisor import run_node
-from eftdist.cluster.world import World
 from eftdist.config.overrides import Overrides
 from eftdist.config.resolve import resolve
 from eftdist.config.settings import flag
@@ -34,6 +28,12 @@ from eftdist.doctor.passes import pass_checks
 from eftdist.doctor.speed import speed_checks
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, Exit, gist
+from eftdist.launcher import hardware
+from eftdist.launcher.addresses import resolve_address
+from eftdist.launcher.placement import find_placement
+from eftdist.launcher.rank import ExitStatus, Launch, Rank
+from eftdist.launcher.supervisor import run_node
+from eftdist.launcher.world import World
 from eftdist.models.shapes import padded_vocabulary
 from eftdist.models.spec import model_spec
 from eftdist.optim.fusion import can_compile

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from eftdist.cluster.hardware import peak_memory
 from eftdist.comm.groups import Group, Meter
 from eftdist.comm.measure import measure_link
 from eftdist.doctor.bench import Bench, Check, Outcome, random_rows
+from eftdist.launcher.hardware import peak_memory
 from eftdist.models.shapes import model_label
 from eftdist.units import counted, show_bit_rate, show_count
 

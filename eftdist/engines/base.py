@@ -12,11 +12,11 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from eftdist.checkpoint.resume import Checkpoint
-from eftdist.cluster.world import World
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.plan import Plan
 from eftdist.engines.split import Split, rebalanced, row_counts
 from eftdist.exchange.base import Cost
+from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.reporter import Reporter
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eftdist.cluster.world import World
 from eftdist.comm.codec import BLOCK
 from eftdist.config.settings import AUTO, ROUND_SETTINGS
 from eftdist.engines.base import Requests, Sent
@@ -18,6 +17,7 @@ from eftdist.errors import Paused, Rejoin
 from eftdist.exchange.ownership import length
 from eftdist.exchange.rounds.messages import Delivery, Status, as_tensor
 from eftdist.exchange.rounds.turns import Arrival, OuterSettings
+from eftdist.launcher.world import World
 from eftdist.membership.channel import Note
 from eftdist.membership.member import Halted, Membership
 from eftdist.models.batch import Batch

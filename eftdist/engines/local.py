@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from eftdist.checkpoint.resume import Checkpoint
-from eftdist.cluster.world import STUCK_AFTER, World
 from eftdist.comm.measure import LinkSpeed, measure_link
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.base import Requests
@@ -25,6 +24,7 @@ from eftdist.exchange.dense import Dense
 from eftdist.exchange.rounds.kind import TCP_PAYLOAD, sync_every_for
 from eftdist.exchange.rounds.messages import Delivery, Status
 from eftdist.exchange.rounds.turns import Arrival, SharedWeightsDiffer
+from eftdist.launcher.world import STUCK_AFTER, World
 from eftdist.models.batch import Batch
 from eftdist.reporter import Reporter
 from eftdist.units import show_bit_rate

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
-from eftdist.cluster.world import World
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import Settings
@@ -23,6 +22,7 @@ from eftdist.exchange import ShardedOptimizer
 from eftdist.exchange.base import Cost
 from eftdist.exchange.kinds import EXCHANGES
 from eftdist.exchange.shards import convert_shards, import_shards
+from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Role
 from eftdist.reporter import Reporter

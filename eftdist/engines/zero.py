@@ -17,7 +17,6 @@ from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
-from eftdist.cluster.world import World
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, Settings, flag
@@ -26,6 +25,7 @@ from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, gist, require_package
 from eftdist.exchange.base import Cost, others_share
 from eftdist.exchange.kinds import EXCHANGES
+from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.forward import reference_loss
 from eftdist.optim import RuleOptimizer

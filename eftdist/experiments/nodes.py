@@ -8,10 +8,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from eftdist.cluster.hardware import Machine
 from eftdist.errors import BadInput, Exit, Failure
 from eftdist.experiments import network
 from eftdist.experiments.runner import last_words, start_run, visible_cards
+from eftdist.launcher.hardware import Machine
 
 
 def _environment(machine: Machine, node: int, nodes: int, nproc: int) -> dict[str, str]:

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster import hardware
-from eftdist.cluster.placement import check_batch_fits
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import ROUND_SETTINGS, Settings, parse
 from eftdist.config_files import read_mapping
@@ -21,6 +19,8 @@ from eftdist.experiments import network, projection
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.experiments.runner import shell_command
 from eftdist.experiments.scale_views import draw, tables
+from eftdist.launcher import hardware
+from eftdist.launcher.placement import check_batch_fits
 from eftdist.models.shapes import model_label
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter

@@ -8,12 +8,12 @@ from typing import Any
 
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster import hardware
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.errors import BadInput, Exit
 from eftdist.experiments.grid import Point
 from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
+from eftdist.launcher import hardware
 from eftdist.report.report import report
 from eftdist.reporter import Reporter
 from eftdist.train.job import configure

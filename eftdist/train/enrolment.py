@@ -12,15 +12,15 @@ from typing import Any
 from eftdist import processes
 from eftdist.checkpoint.format import read_manifest, saved_steps, step_folder, verify_own
 from eftdist.checkpoint.resume import Checkpoint, open_checkpoint, refuse_to_restart, tidy
-from eftdist.cluster.addresses import resolve_address
-from eftdist.cluster.placement import Placement, find_placement
-from eftdist.cluster.rank import ExitStatus, Launch, Rank
-from eftdist.cluster.supervisor import run_node
 from eftdist.config.identity import Identity, check_unchanged, differences
 from eftdist.config.overrides import Values
 from eftdist.config.settings import ROUND_SETTINGS, Settings
 from eftdist.engines.elastic import Admission
 from eftdist.errors import BadInput, Exit, Failure, Paused, gist
+from eftdist.launcher.addresses import resolve_address
+from eftdist.launcher.placement import Placement, find_placement
+from eftdist.launcher.rank import ExitStatus, Launch, Rank
+from eftdist.launcher.supervisor import run_node
 from eftdist.membership.channel import Note, WrongSecret, listen, read_secret
 from eftdist.membership.coordinator import Coordinator
 from eftdist.membership.member import Halted, Membership

@@ -6,7 +6,6 @@ from typing import Any
 
 from eftdist.checkpoint.format import find_weights, newest_manifest, newest_with, saved_steps
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster.hardware import Machine
 from eftdist.config.identity import Identity, by_content, check_unchanged, identity_settings
 from eftdist.config.overrides import (
     Overrides,
@@ -29,6 +28,7 @@ from eftdist.data.store import Store
 from eftdist.data.tokenizer import T5_SIZE, Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.engines.kinds import ENGINES
 from eftdist.errors import BadInput, require_package
+from eftdist.launcher.hardware import Machine
 from eftdist.models import hub
 from eftdist.models.architectures import token_ids_in
 from eftdist.models.shapes import find_model, model_label, model_type, padded_vocabulary

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import IO, Any, NoReturn
 
 from eftdist.checkpoint.saver import Saver, Snapshot
-from eftdist.cluster.world import World
 from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import Settings
 from eftdist.data.mixture import Mixture
 from eftdist.engines.base import Engine, Requests
 from eftdist.errors import Diverged, Exit, Failure, Rejoin, gist
+from eftdist.launcher.world import World
 from eftdist.models.batch import Batch
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher, summed_loss

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
-from eftdist.cluster import hardware
-from eftdist.cluster.addresses import resolve_address
-from eftdist.cluster.placement import Placement, check_batch_fits, find_placement
-from eftdist.cluster.rank import ExitStatus, Launch, Rank
-from eftdist.cluster.rendezvous import reserve_port
-from eftdist.cluster.supervisor import run_node
 from eftdist.config.overrides import Overrides, Values, data_requests
 from eftdist.data.cache import describe_source
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, Exit
 from eftdist.exchange.kinds import EXCHANGES
+from eftdist.launcher import hardware
+from eftdist.launcher.addresses import resolve_address
+from eftdist.launcher.placement import Placement, check_batch_fits, find_placement
+from eftdist.launcher.rank import ExitStatus, Launch, Rank
+from eftdist.launcher.rendezvous import reserve_port
+from eftdist.launcher.supervisor import run_node
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
 from eftdist.train.enrolment import member_placement, run_member

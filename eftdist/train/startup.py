@@ -16,9 +16,6 @@ from accelerate.utils import check_cuda_p2p_ib_support
 import eftdist
 from eftdist.checkpoint.resume import Checkpoint, Wanted, find_checkpoint, tidy
 from eftdist.checkpoint.saver import Saver
-from eftdist.cluster.placement import check_batch_fits
-from eftdist.cluster.rank import Rank
-from eftdist.cluster.world import World
 from eftdist.config.identity import differences
 from eftdist.config.settings import AUTO, Settings
 from eftdist.data.mixture import Ingredient
@@ -28,6 +25,9 @@ from eftdist.engines.kinds import engine_class
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.exchange.kinds import EXCHANGES
+from eftdist.launcher.placement import check_batch_fits
+from eftdist.launcher.rank import Rank
+from eftdist.launcher.world import World
 from eftdist.models.shapes import model_label
 from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter

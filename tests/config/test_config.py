@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from eftdist.cluster.hardware import Machine
-from eftdist.cluster.placement import find_placement
 from eftdist.config.overrides import Overrides, read_config
 from eftdist.config.paper import published
 from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import parse
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
+from eftdist.launcher.hardware import Machine
+from eftdist.launcher.placement import find_placement
 from eftdist.models.shapes import find_model
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter

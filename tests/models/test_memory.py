@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from eftdist.cluster.hardware import Machine
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.engines.plan import Plan
+from eftdist.launcher.hardware import Machine
 from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import Pass
 from eftdist.reporter import Reporter

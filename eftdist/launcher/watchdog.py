@@ -22,8 +22,8 @@ import psutil
 import torch.distributed as dist
 
 from eftdist import processes
-from eftdist.cluster.rendezvous import Rendezvous, StoreAddress
-from eftdist.cluster.world import World
+from eftdist.launcher.rendezvous import Rendezvous, StoreAddress
+from eftdist.launcher.world import World
 
 _TICK = 1.0  # seconds
 _SURELY_SILENT = 3  # ticks, once a connection has broken

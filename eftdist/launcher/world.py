@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from eftdist.cluster.addresses import choose_interface
-from eftdist.cluster.hardware import Machine
-from eftdist.cluster.placement import Placement
-from eftdist.cluster.rendezvous import Rendezvous
+from eftdist.launcher.addresses import choose_interface
+from eftdist.launcher.hardware import Machine
+from eftdist.launcher.placement import Placement
+from eftdist.launcher.rendezvous import Rendezvous
 
 # For a rank that is alive but stuck. One that is dead or frozen is noticed sooner, by the watchdog.
 STUCK_AFTER = timedelta(minutes=30)

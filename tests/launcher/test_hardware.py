@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from eftdist.cluster import hardware
-from eftdist.cluster.cards import CARDS
-from eftdist.cluster.placement import Placement
-from eftdist.cluster.rendezvous import Rendezvous, StoreAddress
-from eftdist.cluster.world import World
 from eftdist.errors import BadInput
+from eftdist.launcher import hardware
+from eftdist.launcher.cards import CARDS
+from eftdist.launcher.placement import Placement
+from eftdist.launcher.rendezvous import Rendezvous, StoreAddress
+from eftdist.launcher.world import World
 
 
 def probe(monkeypatch, *names):

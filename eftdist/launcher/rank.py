@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 
 from eftdist import processes
-from eftdist.cluster.hardware import Machine
-from eftdist.cluster.placement import Placement
-from eftdist.cluster.rendezvous import meet
-from eftdist.cluster.watchdog import Watchdog
-from eftdist.cluster.world import World
 from eftdist.errors import Exit, Failure, gist
+from eftdist.launcher.hardware import Machine
+from eftdist.launcher.placement import Placement
+from eftdist.launcher.rendezvous import meet
+from eftdist.launcher.watchdog import Watchdog
+from eftdist.launcher.world import World
 from eftdist.reporter import Reporter
 
 _LINGER = 2.5  # seconds that rank 0 keeps the store up after a failure, for the other nodes to read the cause

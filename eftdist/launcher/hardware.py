@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from eftdist.cluster.cards import Card, find_card, recognize
+from eftdist.launcher.cards import Card, find_card, recognize
 from eftdist.units import counted
 
 

@@ -16,10 +16,10 @@ from multiprocessing.process import BaseProcess
 import psutil
 
 from eftdist import processes
-from eftdist.cluster.rank import Evidence, ExitStatus, Launch, run_rank
-from eftdist.cluster.rendezvous import reserve_port
-from eftdist.cluster.watchdog import VERDICT_SECONDS
 from eftdist.errors import Exit
+from eftdist.launcher.rank import Evidence, ExitStatus, Launch, run_rank
+from eftdist.launcher.rendezvous import reserve_port
+from eftdist.launcher.watchdog import VERDICT_SECONDS
 from eftdist.reporter import Reporter
 
 _POLL = 0.2  # seconds

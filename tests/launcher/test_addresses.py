@@ -8,10 +8,10 @@ from functools import partial
 
 import pytest
 
-from eftdist.cluster import addresses
 from eftdist.experiments import network
-from tests.cluster.test_failures import needs_namespaces
+from eftdist.launcher import addresses
 from tests.harness import free_port
+from tests.launcher.test_failures import needs_namespaces
 
 TWO_NODES = "pretrain --config tiny.yaml --nodes 2 --no-compile"
 

@@ -14,12 +14,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from eftdist.cluster import hardware
-from eftdist.cluster.placement import Placement
-from eftdist.cluster.rank import Launch
-from eftdist.cluster.supervisor import run_node
 from eftdist.errors import Exit
 from eftdist.experiments import network
+from eftdist.launcher import hardware
+from eftdist.launcher.placement import Placement
+from eftdist.launcher.rank import Launch
+from eftdist.launcher.supervisor import run_node
 from eftdist.reporter import Reporter
 from tests.harness import free_port, needs_namespaces
 

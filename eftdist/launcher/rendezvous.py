@@ -14,9 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from eftdist.cluster.addresses import endpoint, family, listening_address, resolve_address
-from eftdist.cluster.placement import Placement
 from eftdist.errors import BadInput, Failure
+from eftdist.launcher.addresses import endpoint, family, listening_address, resolve_address
+from eftdist.launcher.placement import Placement
 from eftdist.reporter import Reporter
 
 _REMIND_SECONDS = 30
