@@ -39,8 +39,8 @@ from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.config.settings import parse
 from eftdist.exchange import LocalSteps, ShardedOptimizer
-from eftdist.exchange.rounds.messages import Delivery, Status
 from eftdist.experiments.network import Network
+from eftdist.outer.messages import Delivery, Status
 from eftdist.report.figures import figure
 from eftdist.units import show_bit_rate, show_bytes
 

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from eftdist.config.exchanges import EXCHANGES, choose_exchange
 from eftdist.config.overrides import Values, as_settings, sources, with_prepared
 from eftdist.config.paper import default_lr
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, ROUND_SETTINGS, Settings, flag
 from eftdist.data.mixture import lowest_terms
 from eftdist.errors import BadInput
-from eftdist.exchange.base import Exchange
-from eftdist.exchange.kinds import EXCHANGES, choose_exchange
-from eftdist.exchange.rounds.turns import OuterSettings
 from eftdist.launcher.hardware import Machine
 from eftdist.optim.rules import HYPER_NAMES, REST, Rule
+from eftdist.outer.turns import OuterSettings
+from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
 
 
@@ -32,7 +32,7 @@ def _with_rest(settings: Settings) -> Settings:
     return replace(settings, rest_opt=rest)
 
 
-def _exchange(settings: Settings, rules: list[Rule], ranks: int, reporter: Reporter) -> type[Exchange]:
+def _exchange(settings: Settings, rules: list[Rule], ranks: int, reporter: Reporter) -> type[ExchangeKind]:
     try:
         hypers = [rule.hyper(**rule_settings(settings, rule)) for rule in rules]
         exchange = choose_exchange(settings.exchange, rules[0], hypers[0], ranks)
@@ -49,7 +49,7 @@ def _exchange(settings: Settings, rules: list[Rule], ranks: int, reporter: Repor
     return exchange
 
 
-def _hyper_values(settings: Settings, rules: list[Rule], exchange: type[Exchange]) -> Values:
+def _hyper_values(settings: Settings, rules: list[Rule], exchange: type[ExchangeKind]) -> Values:
     """A setting stays unset where no rule reads it, or where two rules each keep their own default."""
     hypers = [rule.hyper(**rule_settings(settings, rule)) for rule in rules]
     if settings.lead is None:

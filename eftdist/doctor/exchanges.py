@@ -15,6 +15,7 @@ from torch import Tensor
 from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
 from eftdist.comm.codec import BLOCK
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import Settings
 from eftdist.doctor.bench import SMALL_SEQ_LEN, SMALL_SHAPE, SMALL_VOCABULARY, Bench, Check, Outcome, on_host, within
@@ -22,11 +23,10 @@ from eftdist.engines.base import Engine, Requests
 from eftdist.engines.kinds import engine_class
 from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import parameter_groups
-from eftdist.exchange.base import Exchange
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Loss, ModelSpec, model_spec
 from eftdist.optim import RuleOptimizer
+from eftdist.parallel.base import Exchange
 from eftdist.reporter import Reporter
 
 _STEPS, _SAVE_AT, _SYNC_EVERY = 4, 2, 4

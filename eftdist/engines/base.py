@@ -15,9 +15,9 @@ from eftdist.checkpoint.resume import Checkpoint
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.plan import Plan
 from eftdist.engines.split import Split, rebalanced, row_counts
-from eftdist.exchange.base import Cost
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
+from eftdist.parallel.base import Cost
 from eftdist.reporter import Reporter
 
 

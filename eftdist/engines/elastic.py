@@ -14,13 +14,13 @@ from eftdist.engines.base import Requests, Sent
 from eftdist.engines.local import LocalEngine
 from eftdist.engines.split import Split, rebalanced
 from eftdist.errors import Paused, Rejoin
-from eftdist.exchange.ownership import length
-from eftdist.exchange.rounds.messages import Delivery, Status, as_tensor
-from eftdist.exchange.rounds.turns import Arrival, OuterSettings
 from eftdist.launcher.world import World
 from eftdist.membership.channel import Note
 from eftdist.membership.member import Halted, Membership
 from eftdist.models.batch import Batch
+from eftdist.outer.messages import Delivery, Status, as_tensor
+from eftdist.outer.turns import Arrival, OuterSettings
+from eftdist.parallel.ownership import length
 
 
 @dataclass(frozen=True)

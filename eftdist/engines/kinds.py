@@ -1,12 +1,12 @@
 """The engines by name. Whatever differs between them, ask the class."""
 
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.settings import Settings
 from eftdist.engines.base import Engine
 from eftdist.engines.elastic import ElasticEngine
 from eftdist.engines.local import LocalEngine
 from eftdist.engines.sharded import ShardedEngine
 from eftdist.engines.zero import ZeroEngine
-from eftdist.exchange.kinds import EXCHANGES
 
 ENGINES: dict[str, type[Engine]] = {"accelerate": ShardedEngine, "deepspeed": ZeroEngine}
 

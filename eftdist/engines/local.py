@@ -19,13 +19,13 @@ from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import ROUNDS_PREFIX, ShardedEngine
 from eftdist.engines.split import rebalanced
 from eftdist.errors import Failure
-from eftdist.exchange import LocalSteps
-from eftdist.exchange.dense import Dense
-from eftdist.exchange.rounds.kind import TCP_PAYLOAD, sync_every_for
-from eftdist.exchange.rounds.messages import Delivery, Status
-from eftdist.exchange.rounds.turns import Arrival, SharedWeightsDiffer
 from eftdist.launcher.world import STUCK_AFTER, World
 from eftdist.models.batch import Batch
+from eftdist.outer.kind import TCP_PAYLOAD, sync_every_for
+from eftdist.outer.local_steps import LocalSteps
+from eftdist.outer.messages import Delivery, Status
+from eftdist.outer.turns import Arrival, SharedWeightsDiffer
+from eftdist.parallel.dense import Dense
 from eftdist.reporter import Reporter
 from eftdist.units import show_bit_rate
 

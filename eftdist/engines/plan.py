@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.split import row_counts
-from eftdist.exchange.base import Sizes
 from eftdist.launcher.hardware import Machine
 from eftdist.models.spec import ModelSpec, Pass, Role
+from eftdist.parallel.base import Sizes
 
 # Past this many micro-batches, rounding in a bf16 gradient buffer outgrows that of the bf16 passes themselves.
 BF16_ACCUMULATION_LIMIT = 16

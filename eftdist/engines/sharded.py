@@ -12,19 +12,19 @@ from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import Settings
 from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
-from eftdist.exchange import ShardedOptimizer
-from eftdist.exchange.base import Cost
-from eftdist.exchange.kinds import EXCHANGES
-from eftdist.exchange.shards import convert_shards, import_shards
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Role
+from eftdist.parallel.base import Cost
+from eftdist.parallel.sharded import ShardedOptimizer
+from eftdist.parallel.shards import convert_shards, import_shards
 from eftdist.reporter import Reporter
 
 # Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.

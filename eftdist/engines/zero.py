@@ -17,19 +17,19 @@ from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, Settings, flag
 from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, gist, require_package
-from eftdist.exchange.base import Cost, others_share
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.forward import reference_loss
 from eftdist.optim import RuleOptimizer
 from eftdist.optim.update import clip_or_skip, sum_of_squares
+from eftdist.parallel.base import Cost, others_share
 from eftdist.reporter import Reporter
 
 _BUCKET = 2**26  # elements; ZeRO's own default is 2 GB

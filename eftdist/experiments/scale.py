@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.overrides import Overrides
 from eftdist.config.settings import ROUND_SETTINGS, Settings, parse
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
-from eftdist.exchange.kinds import EXCHANGES
-from eftdist.exchange.rounds.kind import TCP_PAYLOAD
-from eftdist.exchange.rounds.turns import FRAGMENTS, SYNC_EVERY
 from eftdist.experiments import network, projection
 from eftdist.experiments.nodes import run_on_nodes
 from eftdist.experiments.runner import shell_command
@@ -23,6 +21,8 @@ from eftdist.launcher import hardware
 from eftdist.launcher.placement import check_batch_fits
 from eftdist.models.shapes import model_label
 from eftdist.models.spec import model_spec
+from eftdist.outer.kind import TCP_PAYLOAD
+from eftdist.outer.turns import FRAGMENTS, SYNC_EVERY
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
 from eftdist.train.forecast import transfer_behind

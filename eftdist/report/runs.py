@@ -14,7 +14,7 @@ _SUMMARY_KEYS = {"status", "step", "val_loss", "losses", "published", "hardware"
 
 def is_exact(exchange: str) -> bool:
     """Whether it gives one rank's result on any number of ranks."""
-    from eftdist.exchange.kinds import EXCHANGES  # late, since it imports torch, which most reports do not need
+    from eftdist.config.exchanges import EXCHANGES  # late, since it imports torch, which most reports do not need
 
     return exchange in EXCHANGES and EXCHANGES[exchange].exact
 

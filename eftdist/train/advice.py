@@ -1,8 +1,8 @@
 """What a run says, once, when the network holds it back."""
 
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.engines.plan import Plan
-from eftdist.exchange.kinds import EXCHANGES
-from eftdist.exchange.onebit import OneBit
+from eftdist.parallel.onebit import OneBit
 from eftdist.train import estimates
 from eftdist.units import show_duration
 

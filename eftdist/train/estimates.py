@@ -5,15 +5,15 @@ import math
 import os
 from dataclasses import replace
 
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.settings import Settings
 from eftdist.engines.kinds import ENGINES, engine_class
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
-from eftdist.exchange.base import Cost
-from eftdist.exchange.dense import Dense
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.launcher import hardware
 from eftdist.models.shapes import model_label
+from eftdist.parallel.base import Cost
+from eftdist.parallel.dense import Dense
 from eftdist.reporter import Reporter
 from eftdist.units import counted, parse_duration, show_bytes, show_count, show_duration
 

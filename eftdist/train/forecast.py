@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from eftdist.comm.measure import LinkSpeed
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.overrides import Values
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, ROUND_SETTINGS, flag
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
-from eftdist.exchange.kinds import EXCHANGES
-from eftdist.exchange.rounds.kind import TCP_PAYLOAD, sync_every_for
 from eftdist.models.spec import Role
+from eftdist.outer.kind import TCP_PAYLOAD, sync_every_for
 from eftdist.reporter import Reporter
 from eftdist.train import estimates
 from eftdist.units import counted, show_bit_rate, show_bytes

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.overrides import Overrides, Values, data_requests
 from eftdist.data.cache import describe_source
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, Exit
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.launcher import hardware
 from eftdist.launcher.addresses import resolve_address
 from eftdist.launcher.placement import Placement, check_batch_fits, find_placement

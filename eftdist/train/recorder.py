@@ -17,11 +17,11 @@ from torch import Tensor
 import eftdist
 from eftdist.checkpoint.format import saved_steps
 from eftdist.checkpoint.metrics_log import MetricsLog, Record
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.paper import published
 from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import gist
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.launcher.hardware import peak_memory
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json

@@ -16,6 +16,7 @@ from accelerate.utils import check_cuda_p2p_ib_support
 import eftdist
 from eftdist.checkpoint.resume import Checkpoint, Wanted, find_checkpoint, tidy
 from eftdist.checkpoint.saver import Saver
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.identity import differences
 from eftdist.config.settings import AUTO, Settings
 from eftdist.data.mixture import Ingredient
@@ -24,7 +25,6 @@ from eftdist.engines.elastic import Admission, ElasticEngine
 from eftdist.engines.kinds import engine_class
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.launcher.placement import check_batch_fits
 from eftdist.launcher.rank import Rank
 from eftdist.launcher.world import World

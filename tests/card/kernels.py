@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.exchange import LocalSteps, ShardedOptimizer
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import model_spec
 from eftdist.optim import RuleOptimizer, fusion

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from eftdist.comm import groups, transport
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.exchange import LocalSteps, ShardedOptimizer, ownership
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.optim.rules import RULES
 from tests.harness import on_ranks
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.comm.codec import block_keys, decode_sum, encode, pack, store_rounded
-from eftdist.exchange.flat import Flat
-from eftdist.exchange.ownership import split
-from eftdist.exchange.vote import majority
+from eftdist.parallel.flat import Flat
+from eftdist.parallel.ownership import split
+from eftdist.parallel.vote import majority
 from tests.reference import quantize
 
 FULL = torch.tensor([128], dtype=torch.int32)

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from eftdist.comm import transport
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.engines.sharded import ShardedEngine
-from eftdist.exchange import vote
-from eftdist.exchange.kinds import EXCHANGES
 from eftdist.models import spec
+from eftdist.parallel import vote
 from tests.harness import free_port
 
 DOCTOR = "doctor --seq-len 8 --no-compile"

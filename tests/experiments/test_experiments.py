@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.errors import BadInput
-from eftdist.exchange.rounds.turns import SYNC_EVERY
 from eftdist.experiments.grid import flag_axes, points
+from eftdist.outer.turns import SYNC_EVERY
 from eftdist.train import forecast
 from tests.harness import REPOSITORY, needs_namespaces
 

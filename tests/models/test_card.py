@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from eftdist.exchange.flat import Flat
 from eftdist.models import forward
 from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import model_spec
 from eftdist.optim.fusion import can_compile
+from eftdist.parallel.flat import Flat
 
 CPU, FP32, BF16 = torch.device("cpu"), torch.float32, torch.bfloat16
 SHAPE = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_hidden_layers": 2}

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 
 from eftdist.comm.groups import Group, Meter
-from eftdist.exchange.dense import Dense
-from eftdist.exchange.flat import align_replicas
-from eftdist.exchange.rounds.messages import FixedLink, Status
-from eftdist.exchange.rounds.node import Node
-from eftdist.exchange.rounds.outer import OuterState
-from eftdist.exchange.rounds.turns import FRAGMENTS, OuterSettings, Turns
-from eftdist.exchange.rounds.weights import LocalWeights, PlainWeights, ShardedWeights
-from eftdist.exchange.sharded import FUSE_FROM, ShardedOptimizer
 from eftdist.optim.fusion import can_compile
+from eftdist.outer.messages import FixedLink, Status
+from eftdist.outer.node import Node
+from eftdist.outer.outer import OuterState
+from eftdist.outer.turns import FRAGMENTS, OuterSettings, Turns
+from eftdist.outer.weights import LocalWeights, PlainWeights, ShardedWeights
+from eftdist.parallel.dense import Dense
+from eftdist.parallel.flat import align_replicas
+from eftdist.parallel.sharded import FUSE_FROM, ShardedOptimizer
 
 
 def _leaders(hosts: Group, node_ranks: list[int]) -> list[int]:

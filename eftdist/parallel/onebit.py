@@ -20,11 +20,11 @@ from eftdist.comm.codec import (
     without_padding,
 )
 from eftdist.comm.transport import ReduceScatter
-from eftdist.exchange.base import Cost, Exchange, GroupStep, Sizes, others_share
-from eftdist.exchange.ownership import Bucket, length
-from eftdist.exchange.packed import PackedRoute
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
+from eftdist.parallel.base import Cost, Exchange, GroupStep, Sizes, others_share
+from eftdist.parallel.ownership import Bucket, length
+from eftdist.parallel.packed import PackedRoute
 
 
 def _encode_gradient(grad: Tensor, real: Tensor, out: Tensor) -> None:

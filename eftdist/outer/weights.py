@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from eftdist.comm.codec import BLOCK
-from eftdist.exchange.dense import Dense
-from eftdist.exchange.flat import real_elements
-from eftdist.exchange.ownership import blocks_in, length
+from eftdist.parallel.dense import Dense
+from eftdist.parallel.flat import real_elements
+from eftdist.parallel.ownership import blocks_in, length
 
 
 def overlap(first: slice, second: slice) -> slice:

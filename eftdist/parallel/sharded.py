@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 from eftdist.comm.groups import Grid
-from eftdist.exchange.base import GroupStep
-from eftdist.exchange.flat import Flat, align_replicas
-from eftdist.exchange.kinds import choose_exchange
-from eftdist.exchange.shards import export_shard, import_shards
 from eftdist.optim.fusion import can_compile
 from eftdist.optim.groups import RuleGroups, is_cycled
 from eftdist.optim.rules import Hyper, Rule, find_rule, is_elementwise
 from eftdist.optim.update import Step, clip_or_skip, direction, scalar, sum_of_squares
+from eftdist.parallel.base import GroupStep
+from eftdist.parallel.flat import Flat, align_replicas
+from eftdist.parallel.kinds import choose_gradient_exchange
+from eftdist.parallel.shards import export_shard, import_shards
 
 FUSE_FROM = 2**22  # elements
 
@@ -53,10 +53,8 @@ class ShardedOptimizer(RuleGroups):
             raise ValueError(f"clip must be positive, or None, not {clip}")
         rule, self._clip, self._average = find_rule(rule), clip, average
         ranks = dist.get_world_size(process_group) if dist.is_initialized() else 1
-        self._kind = choose_exchange(exchange, rule, rule.hyper(**settings), ranks)
+        self._kind = choose_gradient_exchange(exchange, rule, rule.hyper(**settings), ranks)
         self.exchange = self._kind.name
-        if not self._kind.synchronous:
-            raise ValueError(f"for the exchange {self.exchange}, wrap any optimizer in eftdist.exchange.LocalSteps")
         if warning := self._kind.warning(rule):
             warnings.warn(warning, stacklevel=2)
         super().__init__(params, rule, lr, settings)

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 from eftdist.comm.codec import PACKED_BYTES
 from eftdist.comm.measure import LinkSpeed
-from eftdist.exchange.base import Cost, Sizes
-from eftdist.exchange.dense import Dense
-from eftdist.exchange.rounds.turns import FRAGMENTS, SYNC_EVERY
+from eftdist.outer.turns import FRAGMENTS, SYNC_EVERY
+from eftdist.parallel.base import Cost, ExchangeKind, Sizes
+from eftdist.parallel.dense import Dense
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
 _MOST_OFTEN = 8  # steps: on the small model, 4 ends at the same loss for twice the traffic
 
 
-class Local(Dense):
-    """Within a node, a step is dense's. What passes between nodes is the work of `Turns`."""
+class Local(ExchangeKind):
+    """Describes `--exchange local` to the planner. Within a node a step is `dense`, and the outer loop does the rest."""
 
     name = "local"
     steps_to_match, rounds_lost = 1.1, 10
-    exact = synchronous = False
+    synchronous = False
 
     @classmethod
     def cost(cls, sizes: Sizes) -> Cost:

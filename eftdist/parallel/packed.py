@@ -8,7 +8,7 @@ from torch import Tensor
 from eftdist.comm.codec import MESSAGE_BYTES
 from eftdist.comm.groups import Grid
 from eftdist.comm.transport import AllGather, Transfer, all_gather
-from eftdist.exchange.ownership import Bucket, length
+from eftdist.parallel.ownership import Bucket, length
 
 
 class PackedRoute:

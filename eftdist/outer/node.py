@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eftdist.comm.groups import Group
 from eftdist.comm.transport import Transfer
-from eftdist.exchange.rounds.messages import Delivery, as_tensor
+from eftdist.outer.messages import Delivery, as_tensor
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from eftdist.comm.codec import BLOCK, squared_norm
 from eftdist.comm.transport import AllGather, ReduceScatter, all_gather
-from eftdist.exchange.base import Cost, Exchange, GroupStep, Sizes, others_share
-from eftdist.exchange.ownership import Bucket, blocks_in, bucket_blocks
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
+from eftdist.parallel.base import Cost, Exchange, GroupStep, Sizes, others_share
+from eftdist.parallel.ownership import Bucket, blocks_in, bucket_blocks
 
 # Each bucket in flight needs about its own size to land in; three keep the link busy.
 BUCKETS_IN_FLIGHT = 3

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from eftdist.comm.codec import BLOCK
 from eftdist.comm.groups import Grid
-from eftdist.exchange.flat import Flat
-from eftdist.exchange.ownership import Bucket, blocks_in, length
 from eftdist.optim.fusion import Function, fused
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
+from eftdist.parallel.flat import Flat
+from eftdist.parallel.ownership import Bucket, blocks_in, length
 
 
 class GroupStep(NamedTuple):
@@ -54,8 +54,8 @@ class Cost(NamedTuple):
     between_nodes: float  # sent in a step by a node, to the others
 
 
-class Exchange(ABC):
-    """A step is `send` for each bucket in order, then `squares`, then `apply`."""
+class ExchangeKind(ABC):
+    """What one value of `--exchange` can do and what it costs. Planning and checking settings need only this."""
 
     name: ClassVar[str]
     exact: ClassVar[bool] = False  # it equals one process on the same global batch
@@ -82,6 +82,10 @@ class Exchange(ABC):
     @classmethod
     @abstractmethod
     def cost(cls, sizes: Sizes) -> Cost: ...
+
+
+class Exchange(ExchangeKind):
+    """Reduces the gradient in every step: `send` for each bucket in order, then `squares`, then `apply`."""
 
     def __init__(self, flat: Flat, grid: Grid, rules: Sequence[Rule], state_dtype: torch.dtype, fuse: bool) -> None:
         """`rules` is by parameter group."""

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from eftdist.comm.codec import BLOCK
 from eftdist.comm.groups import Grid, Group
-from eftdist.exchange import ownership
-from eftdist.exchange.ownership import Bucket, Dealer, blocks_in
 from eftdist.optim.update import matrix_shape
+from eftdist.parallel import ownership
+from eftdist.parallel.ownership import Bucket, Dealer, blocks_in
 
 
 def real_elements(params: Sequence[Tensor]) -> Tensor:

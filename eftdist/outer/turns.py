@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eftdist.exchange.ownership import length, split
-from eftdist.exchange.rounds.messages import Delivery, Link, Message, Status, as_tensor, message_bytes
-from eftdist.exchange.rounds.node import Node
-from eftdist.exchange.rounds.outer import OuterState
-from eftdist.exchange.shards import Shard
+from eftdist.outer.messages import Delivery, Link, Message, Status, as_tensor, message_bytes
+from eftdist.outer.node import Node
+from eftdist.outer.outer import OuterState
+from eftdist.parallel.ownership import length, split
+from eftdist.parallel.shards import Shard
 
 FRAGMENTS = 4
 SYNC_EVERY = 44  # steps: 0.026 bits a parameter a step

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from eftdist.comm.codec import BLOCK, MESSAGE_BYTES, block_keys, decode_sum, encode, store_rounded
-from eftdist.exchange.ownership import length
-from eftdist.exchange.rounds.weights import LocalWeights, overlap, within
-from eftdist.exchange.shards import Shard, copy_overlap, span_tensor
 from eftdist.optim.fusion import Function, fused
+from eftdist.outer.weights import LocalWeights, overlap, within
+from eftdist.parallel.ownership import length
+from eftdist.parallel.shards import Shard, copy_overlap, span_tensor
 
 
 def _encode_drift(w: Tensor, s: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.exchange import ShardedOptimizer, ownership
-from eftdist.exchange.ownership import Dealer, blocks_in, bucket_blocks, length, matrix_weights
+from eftdist.parallel.ownership import Dealer, blocks_in, bucket_blocks, length, matrix_weights
 from tests.harness import on_ranks
 from tests.reference import MuonReference, Reference, quantize
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from eftdist.exchange.base import Exchange
-from eftdist.exchange.ownership import Bucket
+from eftdist.parallel.base import Exchange
+from eftdist.parallel.ownership import Bucket
 
 Shard = Mapping[str, Tensor]
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from eftdist.comm.codec import PACKED_BYTES, block_keys, decode_sum, noise, pack, scale_of, squared_norm, store_rounded
-from eftdist.exchange.base import Cost, Exchange, GroupStep, Sizes
-from eftdist.exchange.ownership import Bucket
-from eftdist.exchange.packed import PackedRoute
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, descend, direction, store
+from eftdist.parallel.base import Cost, Exchange, GroupStep, Sizes
+from eftdist.parallel.ownership import Bucket
+from eftdist.parallel.packed import PackedRoute
 
 
 def _signs(x: Tensor, voting: Tensor, keys: Tensor) -> Tensor:

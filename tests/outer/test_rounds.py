@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from eftdist.comm.measure import LinkSpeed
 from eftdist.exchange import LocalSteps, ShardedOptimizer
-from eftdist.exchange.rounds.kind import sync_every_for
-from eftdist.exchange.rounds.messages import Delivery, Status
-from eftdist.exchange.rounds.turns import SharedWeightsDiffer
+from eftdist.outer.kind import sync_every_for
+from eftdist.outer.messages import Delivery, Status
+from eftdist.outer.turns import SharedWeightsDiffer
 from tests.harness import REPOSITORY, needs_compiler, on_ranks
 from tests.reference import quantize
 

@@ -1,0 +1,1 @@
+"""Data parallelism within one torch.distributed world: sharded optimizer state, with `dense`, `onebit` or `vote`."""
