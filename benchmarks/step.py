@@ -26,9 +26,9 @@ from eftdist.exchange import ShardedOptimizer
 from eftdist.launcher.hardware import peak_memory, probe
 from eftdist.models.spec import model_spec
 from eftdist.optim import EFToM
+from eftdist.plan.estimates import with_micro_batch
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
-from eftdist.train.estimates import with_micro_batch
 from eftdist.train.job import Job
 from eftdist.units import show_bytes
 

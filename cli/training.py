@@ -42,7 +42,7 @@ def pretrain(
     from eftdist.train import pretrain as training
 
     if dry_run:
-        from eftdist.train.forecast import show_forecast
+        from eftdist.plan.forecast import show_forecast
 
         plan = training.dry_run(overrides, gpu, View())
         if gpu or (plan.settings.link and plan.machine.peak(plan.settings.precision)):

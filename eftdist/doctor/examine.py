@@ -37,8 +37,8 @@ from eftdist.launcher.world import World
 from eftdist.models.shapes import padded_vocabulary
 from eftdist.models.spec import model_spec
 from eftdist.optim.fusion import can_compile
+from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train import estimates
 from eftdist.train.startup import start_accelerator
 
 Report = dict[str, Any]  # as JSON; docs/doctor.md has its fields

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from eftdist.train.forecast import waiting
+from eftdist.plan.forecast import waiting
 
 
 def link_bytes(parameters: int, bytes_both_ways: float, nodes: int) -> float:

@@ -20,8 +20,8 @@ from eftdist.launcher.placement import Placement, check_batch_fits, find_placeme
 from eftdist.launcher.rank import ExitStatus, Launch, Rank
 from eftdist.launcher.rendezvous import reserve_port
 from eftdist.launcher.supervisor import run_node
+from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train import estimates
 from eftdist.train.enrolment import member_placement, run_member
 from eftdist.train.job import Job, configure, make_job, planned_model
 from eftdist.train.loop import train

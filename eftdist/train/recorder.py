@@ -23,10 +23,10 @@ from eftdist.engines.base import Engine, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import gist
 from eftdist.launcher.hardware import peak_memory
+from eftdist.plan import estimates
+from eftdist.plan.advice import network_advice
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
-from eftdist.train import estimates
-from eftdist.train.advice import network_advice
 from eftdist.train.diagnostics import layer_diagnostics, snapshot
 from eftdist.train.job import Job
 

@@ -30,8 +30,8 @@ from eftdist.launcher.rank import Rank
 from eftdist.launcher.world import World
 from eftdist.models.shapes import model_label
 from eftdist.optim.fusion import can_compile
+from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train import estimates
 from eftdist.train.batches import Batcher
 from eftdist.train.branch import parent_checkpoint
 from eftdist.train.enrolment import enrol

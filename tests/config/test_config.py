@@ -13,8 +13,8 @@ from eftdist.launcher.hardware import Machine
 from eftdist.launcher.placement import find_placement
 from eftdist.models.shapes import find_model
 from eftdist.models.spec import model_spec
+from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train import estimates
 from eftdist.train.job import configure
 
 CARD = Machine(1, "RTX 4090", 24 * 10**9, True, 8, None)

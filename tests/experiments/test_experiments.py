@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from eftdist.errors import BadInput
 from eftdist.experiments.grid import flag_axes, points
 from eftdist.outer.turns import SYNC_EVERY
-from eftdist.train import forecast
+from eftdist.plan import forecast
 from tests.harness import REPOSITORY, needs_namespaces
 
 SWEEP = "sweep --config tiny.yaml --out sweep"

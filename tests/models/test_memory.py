@@ -11,8 +11,8 @@ from eftdist.engines.plan import Plan
 from eftdist.launcher.hardware import Machine
 from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import Pass
+from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train import estimates
 from eftdist.train.job import configure, planned_model
 from tests.models.zoo import ZOO, spec_of
 

@@ -3,7 +3,7 @@
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.engines.plan import Plan
 from eftdist.parallel.onebit import OneBit
-from eftdist.train import estimates
+from eftdist.plan import estimates
 from eftdist.units import show_duration
 
 _MOSTLY = 0.5

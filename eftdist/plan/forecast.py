@@ -13,8 +13,8 @@ from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.models.spec import Role
 from eftdist.outer.kind import TCP_PAYLOAD, sync_every_for
+from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train import estimates
 from eftdist.units import counted, show_bit_rate, show_bytes
 
 # Guesses, until they have been measured on cards.
