@@ -15,7 +15,7 @@ _MOST_OFTEN = 8  # steps: on the small model, 4 ends at the same loss for twice 
 
 
 class Local(ExchangeKind):
-    """Describes `--exchange local` to the planner. Within a node a step is `dense`, and the outer loop does the rest."""
+    """Describes `--exchange local` to the planner. Within a node a step is `dense`; the outer loop does the rest."""
 
     name = "local"
     steps_to_match, rounds_lost = 1.1, 10
