@@ -1,12 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test kernels lint lock
+.PHONY: demo test test-slow test-all kernels lint lock
 
 demo: .venv/installed
 	$(BIN)/eftdist pretrain --config demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest --numprocesses 2 -m slow
+
+test-all: .venv/installed
 	$(BIN)/pytest --numprocesses 2
 
 # The CUDA kernels with no card: generated, compiled, and interpreted against eager. Triton gets a folder of

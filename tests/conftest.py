@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.harness import Cli
+from tests.harness import REPOSITORY, Cli
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -23,9 +23,16 @@ log_every: 1
 """
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(REPOSITORY / "tests" / "benchmarks"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture
