@@ -18,6 +18,18 @@ AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
 RULE_SETTINGS = ("opt", "rest_opt")
 ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta")
+DATA_SETTINGS = (
+    "data",
+    "mix",
+    "val_data",
+    "text_column",
+    "tokenizer",
+    "seq_len",
+    "pack",
+    "txt_documents",
+    "reading",
+    "cache_dir",
+)
 
 Parser = Callable[[Any], Any]
 
@@ -110,7 +122,7 @@ def _step_and_rate(value: Any) -> list[float]:
 
 
 def _items(value: Any) -> list[Any]:
-    """Of a list, or of text with commas."""
+    """Gives the items of a list, or of text that separates them with commas."""
     return [item for item in (value if isinstance(value, list | tuple) else str(value).split(",")) if str(item).strip()]
 
 
@@ -140,98 +152,108 @@ def _setting(group: str) -> Callable[..., Any]:
     return make
 
 
-_main, _data, _run, _rule, _record, _restart, _spread, _rounds = map(
-    _setting, ("Main", "Data", "Run", "Rule", "Record", "Restart", "Spread", "Under --exchange local")
+_main, _data, _run, _optimizer, _record, _restart, _spread, _rounds = map(
+    _setting,
+    (
+        "Main",
+        "Data",
+        "Training",
+        "Optimizer",
+        "Logging and checkpoints",
+        "Stopping and restarting",
+        "Several GPUs and nodes",
+        "Under --exchange local",
+    ),
 )
 
 
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    """A run's settings, resolved. A default of None is for `resolve` to decide; after it, None means not in use."""
+    """A run's settings. `resolve` fills in each default of None; a setting that is still None is not in use."""
 
-    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The shape: llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, a config.json or a hub id.")
-    opt: str = _main("eftom", _opt, MATH, "NAME", "eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
-    out: str = _main(None, _text, CALL, "DIR", "The run's folder; runs/MODEL-OPT by default.")
+    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The model to train: llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, a config.json or a hub id.")
+    opt: str = _main("eftom", _opt, MATH, "NAME", "The optimizer: eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
+    out: str = _main(None, _text, CALL, "DIR", "The folder for checkpoints, metrics and the final model; runs/MODEL-OPT by default.")
+    steps: int = _main(30_000, _count(1), MATH, "N", "The number of optimizer steps.")
+    batch_size: int = _main(16, _count(1, 2**20), MATH, "ROWS", "The global batch: rows in one step, over all GPUs and nodes.")
+    lr: float = _main(None, _positive(parse_number), MATH, "X", "The peak learning rate; by default it follows the model and the optimizer.")
+    resume: bool = _main(False, parse_switch, CALL, "", "Resume the run in --out, or start it if there is none.")
+    fork_from: str | None = _main(None, _text, FREE, "PATH|ID", "Continue pretraining from the weights of a run, a checkpoint, a transformers folder or a hub id. The default --lr is then a tenth as high.")
 
     # The rows' fingerprint, not these names, tells a resumed run whether its data is the same.
-    data: Any = _data("c4", _sources, FREE, "SOURCE", "c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
-    mix: list[float] | None = _data(None, _weights, MATH, "A,B", "The sources' weights, by rows; equal by default.")
-    val_data: str | None = _data(None, _text, FREE, "PATH", "Validation files, in place of the source's own.")
+    data: Any = _data("c4", _sources, FREE, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
+    mix: list[float] | None = _data(None, _weights, MATH, "A,B", "How often rows come from each --data, such as 3,1; equally by default.")
+    val_data: str | None = _data(None, _text, FREE, "PATH", "Files to validate on, in place of the source's own validation data.")
     text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text.")
     tokenizer: str = _data("t5", _text, FREE, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id.")
-    seq_len: int = _data(256, _count(2, MAX_SEQ_LEN), MATH, "N", "Tokens a row.")
-    pack: bool = _data(False, parse_switch, MATH, "", "Fill rows from documents end to end, not one document a row.")
-    txt_documents: str = _data("line", _choice("kind of document", "line", "paragraph", "file"), FREE, "NAME", "A document of a .txt is each line, paragraph or file.")
+    seq_len: int = _data(256, _count(2, MAX_SEQ_LEN), MATH, "N", "The sequence length: tokens in each row of a batch.")
+    pack: bool = _data(False, parse_switch, MATH, "", "Fill each row with documents end to end, in place of one cut or padded document a row.")
+    txt_documents: str = _data("line", _choice("kind of document", "line", "paragraph", "file"), FREE, "NAME", "What counts as a document in a .txt file: each line, each paragraph, or the file.")
     reading: int = _data(2, _count(1, 2), FREE, "N", UNLISTED)  # 1: choose and read files as the first release did, for its runs
-    cache_dir: str | None = _data(None, _text, FREE, "DIR", "The token cache; ~/.cache/eftdist by default.")
+    cache_dir: str | None = _data(None, _text, FREE, "DIR", "Where tokenized data is cached; ~/.cache/eftdist by default.")
 
-    steps: int = _run(30_000, _count(1), MATH, "N", "Steps to train.")
-    tokens: int | None = _run(None, _count(1, 2**62), CALL, "N", "In place of --steps: steps × batch × seq-len, such as 7B.")
-    batch_size: int = _run(16, _count(1, 2**20), MATH, "ROWS", "Rows a step, over all ranks.")
-    micro_batch_size: int | None = _run(None, _count(1), FREE, "ROWS", "Rows a pass on one rank; by default, what fits.")
+    tokens: int | None = _run(None, _count(1, 2**62), CALL, "N", "Train on this many tokens, such as 7B, in place of --steps. Padding counts.")
+    micro_batch_size: int | None = _run(None, _count(1), FREE, "ROWS", "Rows in one forward and backward pass on one rank; by default, as many as fit.")
     seed: int = _run(0, _count(0), MATH, "N", "Seeds the weights and the order of rows.")
-    precision: str = _run(None, _choice("precision", "fp32", "bf16", "bf16-pure"), MATH, "NAME", "fp32, bf16 or bf16-pure; bf16 by default on cards that have it.")
+    precision: str = _run(None, _choice("precision", "fp32", "bf16", "bf16-pure"), MATH, "NAME", "fp32, bf16 (with fp32 master weights) or bf16-pure; bf16 by default on GPUs that have it.")
     document_attention: bool | None = _run(None, parse_switch, MATH, "", "With --pack, keep attention within each document.")
     activation_checkpointing: bool = _run(False, parse_switch, FREE, "", "Recompute each block in backward, to save memory.")
-    compile: bool = _run(None, parse_switch, FREE, "", "Compile the model and the update; by default, if the run repays it.")
+    compile: bool = _run(None, parse_switch, FREE, "", "Use torch.compile on the model and the optimizer; by default, if the run is long enough to repay it.")
 
-    lr: float = _rule(None, _positive(parse_number), MATH, "X", "The peak learning rate; the paper's by default.")
-    rest_opt: str | None = _rule(None, _opt, MATH, "NAME", "The rule for embeddings, the head and norms; eftom beside muon, else --opt.")
-    rest_lr: float | None = _rule(None, _positive(parse_number), MATH, "X", "Their peak learning rate; --lr by default.")
-    no_decay: list[str] | None = _rule(None, _no_decay, MATH, "LIST", "Leave these out of weight decay: norms, embeddings, head.")
-    p1: float | None = _rule(None, parse_number, MATH, "X", "F's second power is 2 − p1; 0.98 by default.")
-    p2: float | None = _rule(None, parse_number, MATH, "X", "F's first power; 0.2 by default. --p1 2 --p2 0 is the sign limit.")
-    c1: float | None = _rule(None, parse_number, MATH, "X", "The weight of F's first term; 1 by default.")
-    c2: float | None = _rule(None, parse_number, MATH, "X", "The weight of F's second term; 1 by default.")
-    beta: float | None = _rule(None, parse_number, MATH, "X", "Momentum; 0.9 by default.")
-    beta2: float | None = _rule(None, parse_number, MATH, "X", "The second β of adamw, adabelief and lion.")
-    eps: float | None = _rule(None, parse_number, MATH, "X", "The ε of adamw and adabelief.")
-    lead: float | None = _rule(None, parse_number, MATH, "X", "How far momentum looks ahead; 1 for muon, else 2 under onebit, else 0.")
-    weight_decay: float | None = _rule(None, parse_number, MATH, "X", "5e-4 by default.")
-    coupled_decay: bool | None = _rule(None, parse_switch, MATH, "", "Add the decay to the gradient, not to the update.")
-    clip: float | None = _rule(None, _clip, MATH, "NORM", "Clip the global gradient's norm; off by default.")
-    schedule: str = _rule("cosine", _choice("schedule", "cosine", "linear", "wsd", "constant"), MATH, "NAME", "cosine, linear, wsd or constant.")
-    min_lr: float | None = _rule(None, _not_negative, MATH, "X", "The rate at the last step; a tenth of --lr by default.")
-    decay_steps: int | None = _rule(None, _count(1), MATH, "STEPS", "Hold the peak, and decay over this many last steps.")
-    schedule_start: Any = _rule(None, _step_and_rate, MATH, "STEP,X", UNLISTED)  # where a branch's own schedule begins
-    warmup: int = _rule(None, _count(0), MATH, "STEPS", "A tenth of the steps by default.")
+    rest_opt: str | None = _optimizer(None, _opt, MATH, "NAME", "The optimizer for embeddings, the output head and norms; eftom beside muon, otherwise --opt.")
+    rest_lr: float | None = _optimizer(None, _positive(parse_number), MATH, "X", "The peak learning rate of --rest-opt; --lr by default.")
+    no_decay: list[str] | None = _optimizer(None, _no_decay, MATH, "LIST", "Leave these out of weight decay: norms, embeddings, head.")
+    p1: float | None = _optimizer(None, parse_number, MATH, "X", "The finite-time optimizers step along F(x) = sign(x)·(c1·|x|^p2 + c2·|x|^(2 − p1)). p1 is 0.98 by default.")
+    p2: float | None = _optimizer(None, parse_number, MATH, "X", "The power of F's first term; 0.2 by default. With --p1 2 --p2 0, F is the sign.")
+    c1: float | None = _optimizer(None, parse_number, MATH, "X", "The weight of F's first term; 1 by default.")
+    c2: float | None = _optimizer(None, parse_number, MATH, "X", "The weight of F's second term; 1 by default.")
+    beta: float | None = _optimizer(None, parse_number, MATH, "X", "The momentum coefficient; 0.9 by default.")
+    beta2: float | None = _optimizer(None, parse_number, MATH, "X", "The second β of adamw, adabelief and lion.")
+    eps: float | None = _optimizer(None, parse_number, MATH, "X", "The ε of adamw and adabelief.")
+    lead: float | None = _optimizer(None, parse_number, MATH, "X", "The Nesterov look-ahead of the momentum; by default 1 for muon, otherwise 2 under onebit, otherwise 0.")
+    weight_decay: float | None = _optimizer(None, parse_number, MATH, "X", "The weight decay, which is decoupled as in AdamW; 5e-4 by default.")
+    coupled_decay: bool | None = _optimizer(None, parse_switch, MATH, "", "Add the weight decay to the gradient, as L2 regularization does.")
+    clip: float | None = _optimizer(None, _clip, MATH, "NORM", "Clip the global gradient's norm; off by default.")
+    schedule: str = _optimizer("cosine", _choice("schedule", "cosine", "linear", "wsd", "constant"), MATH, "NAME", "The learning rate schedule: cosine, linear, wsd (warm up, hold, decay) or constant.")
+    min_lr: float | None = _optimizer(None, _not_negative, MATH, "X", "The learning rate at the last step; a tenth of --lr by default.")
+    decay_steps: int | None = _optimizer(None, _count(1), MATH, "STEPS", "Hold the peak learning rate, and decay only over this many last steps.")
+    schedule_start: Any = _optimizer(None, _step_and_rate, MATH, "STEP,X", UNLISTED)  # where a branch's own schedule begins
+    warmup: int = _optimizer(None, _count(0), MATH, "STEPS", "Steps of linear warm-up; a tenth of the steps by default.")
 
     eval_at: Any = _record((5_000, 10_000, 20_000, 30_000), _marks, FREE, "STEPS", "Validate, and keep a checkpoint, at these steps.")
     eval_every: int = _record(0, _count(0), FREE, "N", "Also validate every N steps.")
     eval_rows: int = _record(1024, _count(1), MATH, "N", "Rows to validate on.")
     log_every: int = _record(10, _count(1), FREE, "N", "Steps between lines of metrics.jsonl.")
-    save_every: int = _record(0, _count(0), FREE, "N", "Also save every N steps.")
-    save_interval: str = _record("15m", lambda value: _positive(parse_duration)(value) and str(value), FREE, "TIME", "The longest time between saves.")
-    keep: int = _record(3, _count(1), FREE, "N", "Checkpoints to keep, beside those of --eval-at.")
+    save_every: int = _record(0, _count(0), FREE, "N", "Also save a checkpoint every N steps.")
+    save_interval: str = _record("15m", lambda value: _positive(parse_duration)(value) and str(value), FREE, "TIME", "The longest time between checkpoints.")
+    keep: int = _record(3, _count(1), FREE, "N", "How many recent checkpoints to keep, beside those of --eval-at.")
     tracker: str | None = _record(None, _choice("tracker", "tensorboard", "wandb"), FREE, "NAME", "Also log to tensorboard or wandb.")
     diagnostics: bool = _record(False, parse_switch, FREE, "", "Log each layer's norm, angular update, update and residual.")
 
-    resume: bool = _restart(False, parse_switch, CALL, "", "Go on with the run in --out; start it if there is none.")
-    fork_from: str | None = _restart(None, _text, FREE, "PATH|ID", "Start from the weights of a run, a checkpoint, a transformers folder or a hub id; --lr is then a tenth by default.")
-    branch_from: str | None = _restart(None, _text, FREE, "PATH", "Go on from a checkpoint with its state and place in the data, under other settings.")
+    branch_from: str | None = _restart(None, _text, FREE, "PATH", "Start a new run from a checkpoint's weights, optimizer state and place in the data, with other settings.")
     reset_lost_shards: bool = _restart(False, parse_switch, CALL, "", "Resume even though some ranks' files are gone, with their momentum reset.")
-    stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and leave here; the schedule still runs to --steps.")
-    time_limit: float | None = _restart(None, _positive(parse_duration), CALL, "TIME", "Save and leave after this long, such as 4h.")
-    max_restarts: int = _restart(0, _count(0), CALL, "N", "Go on by itself after this many failures.")
-    rank_timeout: float = _restart(60, _timeout, CALL, "SECONDS", "The silence after which a rank or node counts as lost; 5m works too.")
+    stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and exit after this step; the schedule still runs to --steps.")
+    time_limit: float | None = _restart(None, _positive(parse_duration), CALL, "TIME", "Save and exit after this long, such as 4h.")
+    max_restarts: int = _restart(0, _count(0), CALL, "N", "Restart from the last checkpoint after a failure, up to this many times.")
+    rank_timeout: float = _restart(60, _timeout, CALL, "SECONDS", "How long a rank or node may be silent before it counts as lost; 5m works too.")
 
-    nproc: int | None = _spread(None, _count(1, 256), CALL, "N", "Ranks on this node; by default one a GPU, or one.")
-    nodes: int | None = _spread(None, _count(1, 2**16), CALL, "N", "Nodes in the run; Slurm's, or 1.")
+    nproc: int | None = _spread(None, _count(1, 256), CALL, "N", "Processes (ranks) on this node; by default one for each GPU, or one with no GPU.")
+    nodes: int | None = _spread(None, _count(1, 2**16), CALL, "N", "The number of machines in the run; Slurm's count, or 1, by default.")
     node_rank: int | None = _spread(None, _count(0), CALL, "R", "This node's number, from 0.")
     master_addr: str | None = _spread(None, _text, CALL, "HOST", "The address of node 0, or of `eftdist coordinate`.")
     master_port: int | None = _spread(None, _count(1, 65535), CALL, "PORT", "A free port on node 0; 29500 by default.")
     join_timeout: float = _spread(900, _timeout, CALL, "SECONDS", "How long to wait for the other nodes; 1h works too.")
-    exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote", "local"), MATH, "NAME", "auto, dense, onebit, vote, or local for slow links.")
-    share: Any = _spread(None, _or_auto(_positive(parse_number)), CALL, "X|auto", "This node's part of each batch, against the others'; its ranks by default.")
+    exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote", "local"), MATH, "NAME", "How ranks share their work: auto, dense (full gradients), onebit, vote, or local for slow links.")
+    share: Any = _spread(None, _or_auto(_positive(parse_number)), CALL, "X|auto", "This node's share of each batch, relative to the other nodes'; its number of ranks by default.")
     engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH, "NAME", "accelerate or deepspeed.")
     zero_stage: int | None = _spread(None, _count(1, 3), MATH, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
 
-    sync_every: int | None = _rounds(None, _count(4), MATH, "STEPS", "Each weight is sent once in this many steps; 44 by default.")
+    sync_every: int | None = _rounds(None, _count(4), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps; 44 by default.")
     link: Any = _rounds(None, _or_auto(parse_bit_rate), CALL, "RATE|auto", "Choose --sync-every for this link, such as 50mbit; auto measures it.")
-    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer step's rate; by default it follows the nodes.")
-    outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer step's momentum; by default it follows the nodes.")
-    min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Go on while this many nodes are alive, and let others join.")
+    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer optimizer's learning rate; by default it follows the number of nodes.")
+    outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer optimizer's momentum; by default it follows the number of nodes.")
+    min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Keep training while this many nodes are alive, and let others join.")
     secret_file: str | None = _rounds(None, _text, CALL, "FILE", "With --min-nodes: only nodes that hold the same secret belong.")
 # fmt: on
 
