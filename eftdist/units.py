@@ -3,6 +3,7 @@
 import math
 import re
 from decimal import Decimal
+from typing import NamedTuple
 
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?"
 _COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -53,6 +54,20 @@ def parse_bit_rate(value: object) -> float:
     if not match or not float(match[1]):
         raise ValueError("a rate such as 100mbit or 1gbit")
     return float(match[1]) * _COUNT_SUFFIXES[match[2]]
+
+
+class LinkRates(NamedTuple):
+    up: float  # bits a second
+    down: float
+
+
+def parse_link(value: object) -> LinkRates:
+    """Reads one rate for both directions, or UP/DOWN."""
+    rates = re.split(r"/(?=\s*\d)", str(value), maxsplit=1)  # a rate may itself end in /s
+    try:
+        return LinkRates(parse_bit_rate(rates[0]), parse_bit_rate(rates[-1]))
+    except ValueError as error:
+        raise ValueError(f"{error}, or up and down such as 20mbit/300mbit") from error
 
 
 def _scaled(value: float, units: list[str]) -> str:

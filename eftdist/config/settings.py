@@ -172,7 +172,7 @@ _main, _data, _run, _optimizer, _record, _restart, _spread, _rounds = map(
 class Settings:
     """A run's settings. `resolve` fills in each default of None; a setting that is still None is not in use."""
 
-    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The model to train: llama-9m, -20m, -60m, -130m, -350m, -1b, -7b, a config.json or a hub id.")
+    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The model to train: llama-9m, -20m, -60m, -130m, -350m, -1b, -3b, -7b, a config.json or a hub id.")
     opt: str = _main("eftom", _opt, MATH, "NAME", "The optimizer: eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
     out: str = _main(None, _text, CALL, "DIR", "The folder for checkpoints, metrics and the final model; runs/MODEL-OPT by default.")
     steps: int = _main(30_000, _count(1), MATH, "N", "The number of optimizer steps.")
@@ -198,7 +198,9 @@ class Settings:
     seed: int = _run(0, _count(0), MATH, "N", "Seeds the weights and the order of rows.")
     precision: str = _run(None, _choice("precision", "fp32", "bf16", "bf16-pure"), MATH, "NAME", "fp32, bf16 (with fp32 master weights) or bf16-pure; bf16 by default on GPUs that have it.")
     document_attention: bool | None = _run(None, parse_switch, MATH, "", "With --pack, keep attention within each document.")
-    activation_checkpointing: bool = _run(False, parse_switch, FREE, "", "Recompute each block in backward, to save memory.")
+    activation_checkpointing: bool | None = _run(None, parse_switch, FREE, "", "Recompute each block in backward, to save memory; by default, only if the model does not fit otherwise.")
+    offload: str = _run(AUTO, _choice("offload", "auto", "none", "outer", "optimizer"), FREE, "NAME", "What to keep in host memory: none, outer (the shared weights), optimizer (its state too), or auto for the least that fits.")
+    offload_dir: str | None = _run(None, _text, FREE, "DIR", "Map the offloaded state from temporary files in this folder, for hosts with little memory.")
     compile: bool = _run(None, parse_switch, FREE, "", "Use torch.compile on the model and the optimizer; by default, if the run is long enough to repay it.")
 
     rest_opt: str | None = _optimizer(None, _opt, MATH, "NAME", "The optimizer for embeddings, the output head and norms; eftom beside muon, otherwise --opt.")
