@@ -13,7 +13,7 @@ from eftdist.comm.groups import Group, Meter
 from eftdist.optim.fusion import can_compile
 from eftdist.outer.messages import FixedLink, Status
 from eftdist.outer.node import Node
-from eftdist.outer.outer import OuterState
+from eftdist.outer.state import OuterState
 from eftdist.outer.turns import FRAGMENTS, OuterSettings, Turns
 from eftdist.outer.weights import LocalWeights, PlainWeights, ShardedWeights
 from eftdist.parallel.dense import Dense

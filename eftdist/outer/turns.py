@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eftdist.outer.messages import Delivery, Link, Message, Status, as_tensor, message_bytes
 from eftdist.outer.node import Node
-from eftdist.outer.outer import OuterState
+from eftdist.outer.state import OuterState
 from eftdist.parallel.ownership import length, split
 from eftdist.parallel.shards import Shard
 

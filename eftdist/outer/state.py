@@ -1,4 +1,4 @@
-"""The shared weights s, the outer momentum v, and the arithmetic of a turn on one rank's shard of them."""
+"""What the outer loop keeps on each rank: its shard of the shared weights s and of the outer momentum v."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,49 +8,43 @@ from torch import Tensor
 
 from eftdist.comm.codec import BLOCK, MESSAGE_BYTES, block_keys, decode_sum, encode, store_rounded
 from eftdist.optim.fusion import Function, fused
+from eftdist.outer.arithmetic import add_message, checksum, step_shared
 from eftdist.outer.weights import LocalWeights, overlap, within
 from eftdist.parallel.ownership import length
 from eftdist.parallel.shards import Shard, copy_overlap, span_tensor
 
 
 def _encode_drift(w: Tensor, s: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """Q(w − s), and a checksum of s that adds up over shards."""
-    return encode(w.float() - s, real), s.view(torch.int32).sum(dtype=torch.int64)
-
-
-def _rounded(x: Tensor) -> Tensor:
-    return x.float().double()
-
-
-def _add_message(g: Tensor, message: Tensor, weight: Tensor, real: Tensor) -> None:
-    """One kernel serves any number of nodes, so that none is compiled when one leaves or joins."""
-    g.add_(weight.double() * decode_sum([message], real).double())
+    """Returns Q(w − s), and this shard's part of the checksum of s."""
+    return encode(w.float() - s, real), checksum(s)
 
 
 def _outer_step(
-    w: Tensor, s: Tensor, v: Tensor, g: Tensor, own: Tensor, eta: Tensor, mu: Tensor, real: Tensor, keys: Tensor
+    w: Tensor,
+    s: Tensor,
+    v: Tensor | None,
+    g: Tensor,
+    own: Tensor,
+    lr: Tensor,
+    beta: Tensor,
+    real: Tensor,
+    keys: Tensor,
 ) -> None:
-    """v ← μv + g; d = η(g + μv); s ← s + d; w ← w + d − q
-
-    s and v must come out the same on every node, whatever its device and compiler. So each product is of two float32
-    numbers, taken in float64, where it is exact: fusing it with the sum after it can then change nothing.
-    """
-    eta, mu, g = eta.double(), mu.double(), _rounded(g)
-    momentum = _rounded(mu * v.double() + g)
-    moved = (s.double() + eta * _rounded(g + mu * momentum)).float()
-    store_rounded(w, w.float() + ((moved - s) - decode_sum([own], real)), keys)
-    s.copy_(moved)
-    v.copy_(momentum)
+    """Moves s by d, and then w ← w + d − q. The node's own message q is now part of d, so it must not count twice."""
+    change = step_shared(s, v, g, lr, beta)
+    store_rounded(w, w.float() + (change - decode_sum([own], real)), keys)
 
 
 class OuterState:
-    def __init__(self, local: LocalWeights, fuse: bool) -> None:
+    """One rank's shard of the shared weights and the outer momentum, beside the node's own weights `local`."""
+
+    def __init__(self, local: LocalWeights, fuse: bool, has_momentum: bool = True) -> None:
         self.local, self.blocks, self._fuse = local, len(local.real), fuse
         self._places, count = [], 0  # each span's rows in s and v
         for span in local.spans:
             self._places.append(slice(count, count := count + length(span)))
         self.shared = torch.zeros(count, BLOCK, device=local.real.device)
-        self.momentum = torch.zeros_like(self.shared)
+        self.momentum = torch.zeros_like(self.shared) if has_momentum else None
         for blocks, w in local.read(self.whole):
             self.shared[self._rows(blocks)] = w
 
@@ -67,14 +61,18 @@ class OuterState:
                 return slice(place.start + blocks.start - span.start, place.start + blocks.stop - span.start)
         raise AssertionError("these blocks are not this rank's")
 
+    def _shared_tensors(self) -> dict[str, Tensor]:
+        return {"shared": self.shared} | ({} if self.momentum is None else {"momentum": self.momentum})
+
     def encode(self, fragment: slice, width: int) -> tuple[Tensor, int]:
-        """[width, 18] on the host, zero where other ranks keep the blocks; and this rank's part of the checksum."""
-        signs, checksum = torch.zeros(width, MESSAGE_BYTES, dtype=torch.uint8), 0
+        """Returns Q(w − s) as [width, 18] bytes on the host, with zeros where other ranks keep the blocks, and this
+        rank's part of the fragment's checksum."""
+        signs, total = torch.zeros(width, MESSAGE_BYTES, dtype=torch.uint8), 0
         kernel = self._kernel(_encode_drift)
         for blocks, w in self.local.read(fragment):
             message, part = kernel(w, self.shared[self._rows(blocks)], self.local.real[blocks])
-            signs[within(blocks, fragment)], checksum = message.cpu(), checksum + int(part)
-        return signs, checksum
+            signs[within(blocks, fragment)], total = message.cpu(), total + int(part)
+        return signs, total
 
     def step(
         self,
@@ -83,23 +81,24 @@ class OuterState:
         signs: list[Tensor],
         own: Tensor | None,
         weights: list[float],
-        eta: float,
-        mu: float,
+        lr: float,
+        beta: float,
     ) -> None:
-        """`own` is this node's message, if it counted."""
-        device, add_message, outer_step = self.shared.device, self._kernel(_add_message), self._kernel(_outer_step)
+        """Takes the outer step on the weighted sum of `signs`. `own` is this node's message, if it is in that sum."""
+        device, add, outer_step = self.shared.device, self._kernel(add_message), self._kernel(_outer_step)
         *signs, own = (x.to(device) for x in (*signs, torch.zeros_like(signs[0]) if own is None else own))
         keys = block_keys(torch.tensor(turn, device=device), length(fragment))
-        rate, momentum, *shares = (torch.full((), x, dtype=torch.float32, device=device) for x in (eta, mu, *weights))
+        rate, decay, *shares = (torch.full((), x, dtype=torch.float32, device=device) for x in (lr, beta, *weights))
         for blocks, w in self.local.change(fragment):
             rows, part, real = self._rows(blocks), within(blocks, fragment), self.local.real[blocks]
             g = torch.zeros_like(w, dtype=torch.float64)
             for message, share in zip(signs, shares, strict=True):
-                add_message(g, message[part], share, real)
-            outer_step(w, self.shared[rows], self.momentum[rows], g, own[part], rate, momentum, real, keys[part])
+                add(g, message[part], share, real)
+            v = None if self.momentum is None else self.momentum[rows]
+            outer_step(w, self.shared[rows], v, g, own[part], rate, decay, real, keys[part])
 
     def reset_local(self, span: slice) -> None:
-        """w ← s"""
+        """Sets the node's own weights to the shared ones: w ← s."""
         for blocks, w in self.local.change(span):
             w.copy_(self.shared[self._rows(blocks)])
 
@@ -116,7 +115,7 @@ class OuterState:
 
     @contextmanager
     def showing_shared(self) -> Iterator[None]:
-        """Within it, the model holds s."""
+        """Puts the shared weights into the model, and the node's own back afterwards."""
         own = self._local_copy()
         self.reset_local(self.whole)
         try:
@@ -125,11 +124,10 @@ class OuterState:
             self._set_local(own)
 
     def export(self) -> dict[str, Tensor]:
-        tensors = {"shared": self.shared, "momentum": self.momentum, "local": self._local_copy()}
-        return tensors | {"spans": span_tensor(self.local.spans)}
+        return self._shared_tensors() | {"local": self._local_copy(), "spans": span_tensor(self.local.spans)}
 
     def load(self, shards: Sequence[Shard]) -> None:
-        """From all the ranks of one node, however many it had."""
+        """Loads what all the ranks of one node exported, however many it had."""
         ours = self.export()
         covered = sum(
             length(overlap(span, slice(*saved)))
@@ -140,17 +138,19 @@ class OuterState:
         if covered != len(self.shared):
             raise ValueError("this state is of another model, or lacks some of its node's ranks")
         for shard in shards:
-            for name in ("shared", "momentum", "local"):
+            for name in ours.keys() & shard.keys() - {"spans"}:
                 copy_overlap(ours[name], ours["spans"], shard[name], shard["spans"])
         self._set_local(ours["local"])
 
     def copy_out(self, fragment: slice) -> Tensor:
-        """[2, blocks, 128] on the host: s and v, and zeros where other ranks keep them."""
-        copy = torch.zeros(2, length(fragment), BLOCK)
-        for target, source in zip(copy, (self.shared, self.momentum), strict=True):
+        """Returns s, and v if there is one, as [1 or 2, blocks, 128] on the host. Other ranks' blocks are zero."""
+        sources = self._shared_tensors().values()
+        copy = torch.zeros(len(sources), length(fragment), BLOCK)
+        for target, source in zip(copy, sources, strict=True):
             copy_overlap(target, span_tensor([fragment]), source, span_tensor(self.local.spans))
         return copy
 
     def copy_in(self, fragment: slice, copy: Tensor) -> None:
-        for target, source in zip((self.shared, self.momentum), copy, strict=True):
+        """Replaces this rank's part of a fragment of s and v. `copy` is shaped as `copy_out` returns it."""
+        for target, source in zip(self._shared_tensors().values(), copy, strict=True):
             copy_overlap(target, span_tensor(self.local.spans), source, span_tensor([fragment]))
