@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from eftdist.comm import groups, transport
 from eftdist.config.exchanges import EXCHANGES
-from eftdist.exchange import LocalSteps, ShardedOptimizer, ownership
+from eftdist.exchange import LocalSteps, ShardedOptimizer
 from eftdist.optim.rules import RULES
+from eftdist.parallel import ownership
 from tests.harness import on_ranks
 
 RANKS = 6

@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eftdist.exchange import ShardedOptimizer, ownership
+from eftdist.exchange import ShardedOptimizer
+from eftdist.parallel import ownership
 from eftdist.parallel.ownership import Dealer, blocks_in, bucket_blocks, length, matrix_weights
 from tests.harness import on_ranks
 from tests.reference import MuonReference, Reference, quantize

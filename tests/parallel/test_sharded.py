@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from eftdist.exchange import ShardedOptimizer, ownership
+from eftdist.exchange import ShardedOptimizer
 from eftdist.optim.rules import RULES
+from eftdist.parallel import ownership
 from tests.harness import REPOSITORY, needs_compiler, on_ranks
 from tests.reference import Reference, quantize
 
