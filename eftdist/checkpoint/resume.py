@@ -1,10 +1,13 @@
 """Agrees, over all ranks, on the newest checkpoint that they can load between them, and brings its files together."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
 
 from eftdist.checkpoint.fetch import Copy, fetch
 from eftdist.checkpoint.format import (
@@ -24,6 +27,14 @@ from eftdist.launcher.world import World
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat
 
+OUTER_PREFIX = "rounds."  # of the tensors that the outer loop adds to a rank's file
+
+
+def split_outer_state(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Splits a rank's file into the optimizer's tensors and the outer loop's."""
+    inner = {name: x for name, x in tensors.items() if not name.startswith(OUTER_PREFIX)}
+    return inner, {name.removeprefix(OUTER_PREFIX): x for name, x in tensors.items() if name not in inner}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -34,6 +45,26 @@ class Checkpoint:
     has_gaps: bool = False  # some ranks' state is gone for good
     converts: bool = False  # it was saved under another exchange
     ranks: int = 1  # that saved it
+
+    def rank_files(self) -> list[dict[str, Tensor]]:
+        return [load_file(self.folder / shard_file(rank)) for rank in self.shards]
+
+    def of_one_node(self, preferred: int = 0) -> "Checkpoint":
+        """Under `local` each node has an optimizer of its own. Returns this checkpoint with the files of one node only:
+        the preferred one's if they are all here, and otherwise another's."""
+        by_node: dict[int, list[int]] = {}
+        expected: dict[int, int] = {}
+        for rank, tensors in zip(self.shards, self.rank_files(), strict=True):
+            inner, outer = split_outer_state(tensors)
+            if not outer:
+                return self
+            node = int(outer["node"])
+            by_node.setdefault(node, []).append(rank)
+            expected[node] = int(inner["layout"][1]) if "layout" in inner else self.ranks
+        whole = {node: ranks for node, ranks in by_node.items() if len(ranks) == expected[node]}
+        if by_node and not whole:
+            raise ValueError("it lacks some rank's file of every node")
+        return replace(self, shards=whole.get(preferred) or next(iter(whole.values()), []))
 
 
 @dataclass(frozen=True)

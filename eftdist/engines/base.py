@@ -1,4 +1,4 @@
-"""What a run needs of an engine."""
+"""What the training loop needs of an engine, and what more a backend gives to the planner and the outer loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,41 +12,113 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from eftdist.checkpoint.resume import Checkpoint
+from eftdist.comm.groups import Meter
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.plan import Plan
 from eftdist.engines.split import Split, rebalanced, row_counts
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
+from eftdist.outer.weights import LocalWeights
 from eftdist.parallel.base import Cost
 from eftdist.reporter import Reporter
 
 
 class Requests(NamedTuple):
-    """Any rank may ask. All act on it after the same step."""
+    """Any rank may ask to pause or to save. All ranks act on it after the same step."""
 
     pause: bool = False
     save: bool = False
 
 
 class Sent(NamedTuple):
-    """Bytes that this rank has sent, in all."""
+    """The bytes that this rank has sent so far."""
 
     in_node: int
     between_nodes: int
 
 
 class Engine(ABC):
-    compresses: ClassVar[bool] = True  # `--exchange auto` may choose an exchange that is not exact
-    lockstep: ClassVar[bool] = False  # see Batcher
-    node_suffices: ClassVar[bool] = False  # any one node's files of a checkpoint are enough to go on
-    keeps_residual = False  # in the parameters' gradients
-    halted: str | None = None  # why this node has lost its place in the run
+    """Takes training steps. It is a backend, or the outer loop around one."""
+
+    device: torch.device
+    split: Split  # which rows of a batch this rank takes
     grad_norm: Tensor  # of the last step, before clipping
+    lockstep = False  # every rank must run the same number of micro-batches
+    keeps_residual = False  # the parameters' gradients hold an error that is fed back
+    halted: str | None = None  # why this node has lost its place in the run
+
+    def fit(self, batch: Batch) -> dict[str, Any]:
+        """Returns the settings that the engine chooses by measuring, before the first step."""
+        return {}
+
+    @abstractmethod
+    def rebalance(self, seconds: float) -> None:
+        """Under --share auto, moves rows between ranks. This rank has lately computed for `seconds` a step."""
+
+    @abstractmethod
+    def loss(self, batch: MicroBatch) -> Tensor:
+        """Returns the loss, summed over the micro-batch's real tokens."""
+
+    @abstractmethod
+    def step(self, batch: Batch, lr: float, requests: Requests) -> tuple[Tensor, Requests]:
+        """Runs forward, backward, the exchange and the update. Returns this rank's part of the loss, without waiting
+        for the device, and the requests that all ranks act on now."""
+
+    @abstractmethod
+    def pool_sum(self, *values: float) -> list[float]:
+        """Sums over the ranks that sum their gradients with this one, which meet in every step anyway."""
+
+    @abstractmethod
+    def skipped(self) -> tuple[int, int]:
+        """Returns how many steps were skipped for a gradient that was not finite: in all, and in a row."""
+
+    @abstractmethod
+    def bytes_sent(self) -> Sent: ...
+
+    def seconds_waited(self) -> float | None:
+        """Returns how long this rank has waited for other ranks and the network, or None if that is not known."""
+        return None
+
+    @abstractmethod
+    def metrics(self) -> dict[str, Any]:
+        """Returns the engine's own keys for a line of metrics.jsonl."""
+
+    @contextmanager
+    def result(self) -> Iterator[None]:
+        """Puts the weights to validate and export into the model. Every rank must enter it."""
+        yield
+
+    @abstractmethod
+    def weights(self) -> dict[str, Tensor]:
+        """Returns all of the model's parameters, by name. Every rank must call it."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> dict[str, Tensor]:
+        """Returns this rank's state, for the caller to write. What the engine must write itself, it puts in `folder`
+        now, or raises OSError."""
+
+    @abstractmethod
+    def load(self, saved: Checkpoint) -> None:
+        """Loads the optimizer's state; the model was built from the same checkpoint. Raises ValueError for state that
+        does not fit."""
+
+    def checkpoint_notes(self) -> dict[str, Any]:
+        """Returns the engine's own keys for a checkpoint's manifest."""
+        return {}
+
+    def leave(self) -> None:  # noqa: B027
+        """Called after this node's last step, before its last save."""
+
+
+class Backend(Engine):
+    """An engine whose ranks reduce their gradients in every step. `--engine` chooses one."""
+
+    compresses: ClassVar[bool] = True  # `--exchange auto` may choose an exchange that is not exact
 
     @classmethod
     @abstractmethod
     def complete(cls, settings: Settings) -> Settings:
-        """Fills in this engine's own defaults, and refuses what it cannot run."""
+        """Fills in this backend's own defaults, and refuses what it cannot run."""
 
     @classmethod
     @abstractmethod
@@ -55,7 +127,7 @@ class Engine(ABC):
     @classmethod
     @abstractmethod
     def bound_to_ranks(cls, settings: Settings) -> str | None:
-        """What, if anything, lets a checkpoint resume only on as many ranks as saved it."""
+        """Names what, if anything, makes a checkpoint resume only on as many ranks as saved it."""
 
     @classmethod
     @abstractmethod
@@ -64,81 +136,50 @@ class Engine(ABC):
     @classmethod
     @abstractmethod
     def memory(cls, plan: Plan) -> dict[str, float]:
-        """A rank's peak in bytes, by what it is for."""
+        """Returns a rank's peak memory in bytes, by what it is for."""
 
     @classmethod
     def make_accelerator(cls, plan: Plan, separate_disks: bool, **options: Any) -> Any:
         return Accelerator(cpu=not plan.machine.gpus, **options)
 
-    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
+    def __init__(
+        self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter, node_group: Any = None
+    ) -> None:
+        """Inside the outer loop, `node_group` is the process group of this node, and only its ranks reduce."""
         self._model, self._settings, self._world, self._reporter = model, plan.settings, world, reporter
-        self.device: torch.device = model.device
+        self._node_group = node_group
+        self.device = model.device
         self.split = Split(plan.shares or (1.0,) * world.size, world.rank, tuple(range(world.size)))
-        self._follows_speed = plan.settings.share == AUTO
+        self.meter = Meter()
 
-    def fit(self, batch: Batch) -> dict[str, Any]:
-        """The settings that it chooses by measuring, before the first step."""
-        return {}
+    @abstractmethod
+    def train_step(self, batch: Batch, lr: float) -> Tensor:
+        """Runs forward, backward, the exchange and the update, and returns this rank's part of the loss."""
+
+    def step(self, batch: Batch, lr: float, requests: Requests) -> tuple[Tensor, Requests]:
+        counts = self._world.start_sum(list(requests))  # the answer travels while the step runs
+        return self.train_step(batch, lr), Requests(*map(bool, counts()))
 
     def rebalance(self, seconds: float) -> None:
-        """Under --share auto, given how long this rank has lately computed for in a step."""
-        if self._follows_speed:
+        if self._settings.share == AUTO:
             rows, speeds = self._settings.batch_size, [0.0] * self._world.size
             speeds[self._world.rank] = row_counts(self.split.weights, rows)[self._world.rank] / seconds
             self.split = replace(self.split, weights=rebalanced(self.split.weights, self._world.sum(*speeds), rows))
 
-    @abstractmethod
-    def loss(self, batch: MicroBatch) -> Tensor:
-        """Summed over the micro-batch's real tokens."""
-
-    @abstractmethod
-    def _train(self, batch: Batch, lr: float) -> Tensor: ...
-
-    def step(self, batch: Batch, lr: float, requests: Requests) -> tuple[Tensor, Requests]:
-        """Forward and backward, exchange and update. Gives this rank's part of the loss, without waiting for it, and
-        the requests that all ranks act on now."""
-        counts = self._world.start_sum(list(requests))  # the answer travels while the step runs
-        return self._train(batch, lr), Requests(*map(bool, counts()))
-
     def pool_sum(self, *values: float) -> list[float]:
-        """Over the split's pool, whose ranks meet in every step anyway."""
         return self._world.sum(*values)
 
-    @abstractmethod
-    def skipped(self) -> tuple[int, int]:
-        """Steps skipped because their gradient was not finite: in all, and in a row. The same on every rank."""
-
-    @abstractmethod
-    def bytes_sent(self) -> Sent: ...
-
-    def seconds_waited(self) -> float | None:
-        return None
-
     def metrics(self) -> dict[str, Any]:
-        """What it adds to a line of metrics.jsonl."""
         return {"nodes": self._world.nodes}
 
-    @contextmanager
-    def result(self) -> Iterator[None]:
-        """Within it, the model holds the weights to validate and export. Every rank must enter it."""
-        yield
+    def local_weights(self) -> LocalWeights:
+        """Returns the master weights, for the outer loop to read and change."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def weights(self) -> dict[str, Tensor]:
-        """The whole replica. Every rank must call it."""
+    def reset_optimizer(self) -> None:
+        """Zeroes the optimizer's state and its counts of steps. The weights stay as they are."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def save(self, folder: Path) -> dict[str, Tensor]:
-        """This rank's state, for the caller to write. What the engine must write itself, it puts in `folder` now, or
-        raises OSError."""
-
-    @abstractmethod
-    def load(self, saved: Checkpoint) -> None:
-        """The weights were loaded before the engine was made. Raises ValueError for state that does not fit."""
-
-    def checkpoint_notes(self) -> dict[str, Any]:
-        """What it adds to a checkpoint's manifest."""
-        return {}
-
-    def leave(self) -> None:  # noqa: B027
-        """After this node's last step."""
+    def time_passes(self, batch: Batch) -> float:
+        """Returns the seconds of this rank's forward and backward passes in a step. It changes nothing."""
+        raise NotImplementedError

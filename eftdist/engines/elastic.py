@@ -121,7 +121,7 @@ class ElasticEngine(LocalEngine):
 
     def _warm_up(self, batch: Batch) -> None:
         """Compiles now, so that the others need not wait for it. The momentum stays fresh."""
-        self._train(batch, 0.0)
+        self.train_step(batch, 0.0)
         self.optimizer._counts.zero_()
         for name in self._exchange.tensors.keys() - {"master"}:
             self._exchange.tensors[name].zero_()

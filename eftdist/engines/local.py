@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from eftdist.checkpoint.resume import Checkpoint
+from eftdist.checkpoint.resume import OUTER_PREFIX, Checkpoint, split_outer_state
 from eftdist.comm.measure import LinkSpeed, measure_link
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.base import Requests
 from eftdist.engines.plan import Plan
-from eftdist.engines.sharded import ROUNDS_PREFIX, ShardedEngine
+from eftdist.engines.sharded import ShardedEngine
 from eftdist.engines.split import rebalanced
 from eftdist.errors import Failure
 from eftdist.launcher.world import STUCK_AFTER, World
@@ -25,7 +25,6 @@ from eftdist.outer.kind import TCP_PAYLOAD, sync_every_for
 from eftdist.outer.local_steps import LocalSteps
 from eftdist.outer.messages import Delivery, Status
 from eftdist.outer.turns import Arrival, SharedWeightsDiffer
-from eftdist.parallel.dense import Dense
 from eftdist.reporter import Reporter
 from eftdist.units import show_bit_rate
 
@@ -34,8 +33,6 @@ _FEW_ROUNDS = 20  # on the small model, two nodes barely beat one in 23 rounds, 
 
 
 class LocalEngine(ShardedEngine):
-    node_suffices = True
-
     @classmethod
     def describe(cls, settings: Settings) -> str:
         return f"local steps (outer lr {settings.outer_lr:g}, β {settings.outer_beta:g})"
@@ -45,8 +42,8 @@ class LocalEngine(ShardedEngine):
         own = next(ranks for ranks in self._nodes if world.rank in ranks)
         # All ranks must make every group.
         groups = [dist.new_group(ranks, timeout=STUCK_AFTER) for ranks in self._nodes]
-        self._node_group = groups[self._nodes.index(own)]
-        super().__init__(model, plan, world, accelerator, reporter)
+        super().__init__(model, plan, world, accelerator, reporter, groups[self._nodes.index(own)])
+        self._follows_speed = plan.settings.share == AUTO
         s = plan.settings
         self.split = replace(self.split, pool=tuple(own))
         self._turns = LocalSteps(self.optimizer, s.sync_every, s.outer_lr, s.outer_beta)._turns
@@ -59,9 +56,6 @@ class LocalEngine(ShardedEngine):
         if world.nodes == 1:  # each rank stands for a node
             return [[rank] for rank in range(world.size)]
         return [[rank for rank in range(world.size) if world.node_of(rank) == node] for node in range(world.nodes)]
-
-    def _exchange_options(self) -> dict[str, Any]:
-        return {"exchange": Dense.name, "process_group": self._node_group}
 
     def fit(self, batch: Batch) -> dict[str, Any]:
         """Chooses --sync-every for --link."""
@@ -107,7 +101,7 @@ class LocalEngine(ShardedEngine):
 
     def step(self, batch: Batch, lr: float, requests: Requests) -> tuple[Tensor, Requests]:
         """Requests ride with the next turn's message, and are granted when that arrives."""
-        loss, turns, granted = self._train(batch, lr), self._turns, Requests()
+        loss, turns, granted = self.train_step(batch, lr), self._turns, Requests()
         self._losses.append(loss)
         self._requests = Requests(self._requests.pause or requests.pause, self._requests.save or requests.save)
         turns.count(batch.targets)
@@ -186,13 +180,12 @@ class LocalEngine(ShardedEngine):
         self._idle_from += time.perf_counter() - self.seconds_waited() - began
 
     def save(self, folder: Path) -> dict[str, Tensor]:
-        return super().save(folder) | {ROUNDS_PREFIX + name: tensor for name, tensor in self._turns.export().items()}
+        return super().save(folder) | {OUTER_PREFIX + name: tensor for name, tensor in self._turns.export().items()}
 
     def load(self, saved: Checkpoint) -> None:
-        shards = self._node_shards(saved, self._turns.index)
-        self._load_shards(shards, saved)
-        if saved.converts or not shards:
+        saved = saved.of_one_node(self._turns.index)
+        super().load(saved)
+        if saved.converts or not saved.shards:
             self._turns.begin_at(saved.step)
-            return
-        names = [name for name in shards[0] if name.startswith(ROUNDS_PREFIX)]
-        self._turns.load([{name.removeprefix(ROUNDS_PREFIX): shard[name] for name in names} for shard in shards])
+        else:
+            self._turns.load([split_outer_state(tensors)[1] for tensors in saved.rank_files()])

@@ -7,30 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from eftdist.checkpoint.format import shard_file
-from eftdist.checkpoint.resume import Checkpoint
+from eftdist.checkpoint.resume import Checkpoint, split_outer_state
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import Settings
-from eftdist.engines.base import Engine, Sent
+from eftdist.engines.base import Backend, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Role
+from eftdist.outer.weights import LocalWeights, ShardedWeights
 from eftdist.parallel.base import Cost
+from eftdist.parallel.dense import Dense
 from eftdist.parallel.sharded import ShardedOptimizer
 from eftdist.parallel.shards import convert_shards, import_shards
 from eftdist.reporter import Reporter
 
 # Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.
 _LAUNCH_BOUND_BELOW = 2**24
-ROUNDS_PREFIX = "rounds."  # of the tensors that `local` adds to a rank's file
-NODE_KEY = f"{ROUNDS_PREFIX}node"
 
 
 def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:
@@ -51,7 +49,7 @@ def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:
     return [{"params": [param for role in roles for param in by_role[role]]} | alike for alike, roles in runs]
 
 
-class ShardedEngine(Engine):
+class ShardedEngine(Backend):
     @classmethod
     def complete(cls, settings: Settings) -> Settings:
         if settings.zero_stage:
@@ -77,8 +75,10 @@ class ShardedEngine(Engine):
         activations = plan.activation_bytes(fast=True)
         return replica | {"optimizer": cost.state, "exchange": cost.buffers, "activations": activations}
 
-    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
-        super().__init__(model, plan, world, accelerator, reporter)
+    def __init__(
+        self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter, node_group: Any = None
+    ) -> None:
+        super().__init__(model, plan, world, accelerator, reporter, node_group)
         s = plan.settings
         activations = plan.micro_batch * s.seq_len * plan.model.hidden_size
         alone = model.device.type == "cuda" and plan.ranks == 1 and not s.activation_checkpointing
@@ -94,19 +94,28 @@ class ShardedEngine(Engine):
             state_dtype=torch.bfloat16 if s.precision == "bf16-pure" else torch.float32,
             grad_dtype=torch.float32 if plan.grad_bytes == 4 else torch.bfloat16,
             fused=plan.compiled,
-            **self._exchange_options(),
+            exchange=Dense.name if node_group else s.exchange,
+            process_group=node_group,
+            ranks_per_node=1 if node_group else world.ranks_per_node,
         )
         self._exchange = self.optimizer._exchange
         self.keeps_residual = self._exchange.keeps_residual
+        self.meter = self._exchange.grid.world.meter
 
-    def _exchange_options(self) -> dict[str, Any]:
-        return {"exchange": self._settings.exchange, "ranks_per_node": self._world.ranks_per_node}
+    def local_weights(self) -> LocalWeights:
+        assert isinstance(self._exchange, Dense)
+        return ShardedWeights(self._exchange)
+
+    def reset_optimizer(self) -> None:
+        self.optimizer._counts.zero_()
+        for name in self._exchange.tensors.keys() - {"master"}:
+            self._exchange.tensors[name].zero_()
 
     def loss(self, batch: MicroBatch) -> Tensor:
         with self._exchange.flat.gradients_hidden():
             return self._loss(batch.to(self.device))
 
-    def _train(self, batch: Batch, lr: float) -> Tensor:
+    def train_step(self, batch: Batch, lr: float) -> Tensor:
         optimizer, total = self.optimizer, torch.zeros((), device=self.device)
         for group in optimizer.param_groups:
             group["lr"] = lr * (group["peak"] / self._settings.lr)
@@ -121,7 +130,6 @@ class ShardedEngine(Engine):
         return total
 
     def time_passes(self, batch: Batch) -> float:
-        """Seconds for this rank's forward and backward passes of a step. It changes nothing."""
         seconds: list[float] = []
         while len(seconds) < 3 or (len(seconds) < 20 and sum(seconds[1:]) < 0.5):  # the first compiles
             began = time.perf_counter()
@@ -132,7 +140,7 @@ class ShardedEngine(Engine):
         return min(seconds)
 
     def bytes_sent(self) -> Sent:
-        sent, node_of = self._exchange.grid.world.meter.bytes_to, self._world.node_of
+        sent, node_of = self.meter.bytes_to, self._world.node_of
         in_node = sum(count for rank, count in sent.items() if node_of(rank) == node_of(self._world.rank))
         return Sent(in_node, sent.total() - in_node)
 
@@ -150,24 +158,10 @@ class ShardedEngine(Engine):
         return self.optimizer.state_dict()["state"]
 
     def load(self, saved: Checkpoint) -> None:
-        self._load_shards(self._node_shards(saved, 0), saved)
-
-    def _node_shards(self, saved: Checkpoint, node: int) -> list[dict[str, Tensor]]:
-        """The files that together hold one optimizer's state: all of them or, where each node had its own, `node`'s or
-        else another's."""
-        by_node: dict[int | None, list[dict[str, Tensor]]] = {}
-        for shard in (load_file(saved.folder / shard_file(rank)) for rank in saved.shards):
-            by_node.setdefault(int(shard[NODE_KEY]) if NODE_KEY in shard else None, []).append(shard)
-        whole = {key: shards for key, shards in by_node.items() if key is None or len(shards) == shards[0]["layout"][1]}
-        if by_node and not whole:
-            raise ValueError("it lacks some rank's file of every node")
-        return whole.get(node) or next(iter(whole.values()), [])
-
-    def _load_shards(self, shards: list[dict[str, Tensor]], saved: Checkpoint) -> None:
+        shards = [split_outer_state(tensors)[0] for tensors in saved.of_one_node().rank_files()]
         if not shards and not saved.has_gaps:
             raise ValueError("it has no rank's file on this node")
-        inner = [{name: x for name, x in shard.items() if not name.startswith(ROUNDS_PREFIX)} for shard in shards]
         if saved.converts:
-            convert_shards(self._exchange, self.optimizer._counts, inner)
-        elif inner:
-            import_shards(self._exchange, self.optimizer._counts, inner, saved.has_gaps)
+            convert_shards(self._exchange, self.optimizer._counts, shards)
+        elif shards:
+            import_shards(self._exchange, self.optimizer._counts, shards, saved.has_gaps)

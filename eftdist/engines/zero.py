@@ -21,7 +21,7 @@ from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, Settings, flag
-from eftdist.engines.base import Engine, Sent
+from eftdist.engines.base import Backend, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, gist, require_package
 from eftdist.launcher.world import World
@@ -90,7 +90,7 @@ class _GuardedRule(RuleOptimizer):
             super().step()
 
 
-class ZeroEngine(Engine):
+class ZeroEngine(Backend):
     compresses = False
     lockstep = True
 
@@ -145,8 +145,10 @@ class ZeroEngine(Engine):
             PartialState(cpu=True)  # Accelerator(cpu=True) would ignore the plugin
         return Accelerator(deepspeed_plugin=_plugin(plan, separate_disks), **options)
 
-    def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> None:
-        super().__init__(model, plan, world, accelerator, reporter)
+    def __init__(
+        self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter, node_group: Any = None
+    ) -> None:
+        super().__init__(model, plan, world, accelerator, reporter, node_group)
         s, rule = plan.settings, load_rule(plan.settings.opt)
         if plan.machine.gpus and dist.get_backend() != "nccl":
             raise BadInput("DeepSpeed needs a card for each rank, and some ranks share one; --engine accelerate can")
@@ -165,7 +167,7 @@ class ZeroEngine(Engine):
     def loss(self, batch: MicroBatch) -> Tensor:
         return reference_loss(self._engine, batch.to(self.device))
 
-    def _train(self, batch: Batch, lr: float) -> Tensor:
+    def train_step(self, batch: Batch, lr: float) -> Tensor:
         total = torch.zeros((), device=self.device)
         for group in self._rule.param_groups:
             group["lr"] = lr

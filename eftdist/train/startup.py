@@ -123,7 +123,7 @@ def _find_start(job: Job, rank: Rank, keeper: int) -> tuple[Admission | None, Ch
     s, kind = job.settings, engine_class(job.settings)
     if s.min_nodes:
         return enrol(job, rank)
-    wanted = Wanted(job.folder, job.identity, keeper, kind.bound_to_ranks(s), kind.node_suffices, s.reset_lost_shards)
+    wanted = Wanted(job.folder, job.identity, keeper, kind.bound_to_ranks(s), not EXCHANGES[s.exchange].synchronous, s.reset_lost_shards)
     return None, find_checkpoint(wanted, rank.world, rank.reporter)
 
 
