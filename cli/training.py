@@ -9,11 +9,9 @@ import typer
 from eftdist.cli import terminal
 from eftdist.cli.options import Config, with_settings
 from eftdist.cli.view import View
-from eftdist.config.settings import FIELDS, parse
+from eftdist.config.settings import DATA_SETTINGS, parse
 from eftdist.errors import BadInput
 from eftdist.units import counted, show_count
-
-DATA_FLAGS = [name for name, setting in FIELDS.items() if setting.metadata["group"] == "Data"]
 
 
 @with_settings()
@@ -26,7 +24,7 @@ def pretrain(
     gpu: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="With --dry-run: estimate times for a card such as rtx4090.", rich_help_panel="Main"
+            metavar="NAME", help="With --dry-run: estimate times for a GPU such as rtx4090.", rich_help_panel="Main"
         ),
     ] = None,
 ) -> None:
@@ -55,7 +53,7 @@ def pretrain(
     raise typer.Exit(status.code)
 
 
-@with_settings([*DATA_FLAGS, "steps", "tokens", "batch_size", "eval_rows"])
+@with_settings([*DATA_SETTINGS, "steps", "tokens", "batch_size", "eval_rows"])
 def prepare(
     flags: dict[str, Any],
     config: Config = None,
