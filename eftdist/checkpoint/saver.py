@@ -1,16 +1,17 @@
-"""Writes checkpoints beside training. One gets its name only when it is whole on every rank."""
+"""Saves checkpoints. One gets its final name only when it is complete on every rank.
+
+Training waits while the files are written, straight from the live tensors, so a save needs no copy of the state.
+Flushing them to the disk, hashing them and agreeing with the other ranks happen in the background.
+"""
 
 import contextlib
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from eftdist.checkpoint.format import PARTIAL, saved_steps, shard_file, step_folder, write_manifest
 from eftdist.checkpoint.run_folder import RunFolder, stored_form
@@ -18,11 +19,10 @@ from eftdist.config.identity import Identity
 from eftdist.config.settings import Settings
 from eftdist.errors import gist
 from eftdist.launcher.world import World
-from eftdist.models.weights import save_tensors
 from eftdist.storage import file_digest, sync
+from eftdist.tensor_files import Tensors, save_tensors
 
-Tensors = dict[str, Tensor]
-WriteModel = Callable[[Path, Tensors], list[str]]  # into a folder; gives the names of its files
+WriteModel = Callable[[Path, Any], list[str]]  # writes these weights into a folder, and returns the files' names
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Snapshot:
     shard: Tensors  # this rank's state
     weights: Tensors
     notes: dict[str, Any]  # for the manifest
-    trouble: str | None = None  # of an engine that writes files itself
+    trouble: str | None = None  # the error, if an engine failed to write its own files
 
 
 def _seal(folder: Path, names: list[str]) -> dict[str, str]:
@@ -42,62 +42,60 @@ def _seal(folder: Path, names: list[str]) -> dict[str, str]:
 
 
 def discard(folder: Path) -> None:
-    """Renamed first, so that a crash half-way leaves nothing that looks like a checkpoint."""
+    """Renames the folder first, so that a crash half-way leaves nothing that looks like a checkpoint."""
     shutil.rmtree(folder.rename(folder.with_suffix(".old")))
 
 
 class Saver:
     def __init__(self, settings: Settings, identity: Identity, world: World, write_model: WriteModel | None) -> None:
-        """`write_model` is for the rank that keeps the run's folder on its disk."""
+        """Only the rank that manages the run's folder on its disk is given `write_model`."""
         self._settings, self._identity, self._rank, self._write_model = settings, identity, world.rank, write_model
         self._folder = RunFolder(Path(settings.out))
         self._nodes = [world.node_of(rank) for rank in range(world.size)]
         self._gather = world.store_gather("save").gather
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[str | None] | None = None
-        self._copies: Tensors = {}
-        self.timing: dict[str, float] = {}  # of the last save in the background: seconds held, and writing
+        self.timing: dict[str, float] = {}  # the last periodic save's seconds: holding training up, and in all
         self.saved_step = 0  # of the last checkpoint that this process completed
 
     def draft(self, step: int) -> Path:
         return step_folder(self._folder.checkpoints, step, PARTIAL)
 
     def on_host(self, tensors: Tensors) -> Tensors:
-        """Copies that training cannot change, in buffers that are made once. They are not pinned: torch rounds each
-        pinned buffer up to a power of two, which nearly doubles a large run's host memory."""
-        for name, tensor in tensors.items():
-            if name not in self._copies or self._copies[name].shape != tensor.shape:
-                self._copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-            self._copies[name].copy_(tensor.detach())
-        return {name: self._copies[name] for name in tensors}
+        return tensors
 
     def start(self, snapshot: Snapshot, held: float | None) -> None:
-        """Call `finish` before the next one. `held` is how long a loop that goes on has waited for its copies. With
-        None the snapshot is the live tensors, and this returns only once they are written."""
-        self._pending = self._thread.submit(self._write, snapshot, {} if held is None else self.timing)
-        if held is None:
-            wait([self._pending])
-        else:
-            self.timing["held"] = held
+        """Returns once the tensors may change again. Call `finish` before the next save. `held` is how long training
+        has already waited for this one, or None if training does not go on."""
+        draft, began = self.draft(snapshot.step), time.perf_counter()
+        model_files, trouble = [], snapshot.trouble
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            save_tensors(snapshot.shard, draft / shard_file(self._rank))
+            if self._write_model:
+                model_files = self._write_model(draft, snapshot.weights)
+        except OSError as error:
+            trouble = gist(error)
+        timing = {} if held is None else self.timing
+        timing["held"] = (held or 0) + time.perf_counter() - began
+        snapshot = replace(snapshot, shard={}, weights={}, trouble=trouble)
+        self._pending = self._thread.submit(self._commit, snapshot, model_files, timing, began)
 
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
     def finish(self) -> str | None:
-        """Waits for the save under way, if any. Gives the reason, the same on every rank, if it failed."""
+        """Waits for the save in progress, if any. If it failed, returns the reason, which all ranks share."""
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
 
-    def _write(self, snapshot: Snapshot, timing: dict[str, float]) -> str | None:
-        draft, began = self.draft(snapshot.step), time.perf_counter()
-        own, shared, trouble = {}, {}, snapshot.trouble
+    def _commit(self, snapshot: Snapshot, model_files: list[str], timing: dict[str, float], began: float) -> str | None:
+        draft, own, shared, trouble = self.draft(snapshot.step), {}, {}, snapshot.trouble
         try:
-            draft.mkdir(parents=True, exist_ok=True)
-            save_tensors(snapshot.shard, draft / shard_file(self._rank))
-            own = _seal(draft, [shard_file(self._rank)])
-            if self._write_model:
-                names = self._write_model(draft, snapshot.weights)
-                shared = _seal(draft, [*names, *(str(path.relative_to(draft)) for path in draft.glob("*/*"))])
+            if not trouble:
+                own = _seal(draft, [shard_file(self._rank)])
+            if self._write_model and not trouble:
+                shared = _seal(draft, [*model_files, *(str(path.relative_to(draft)) for path in draft.glob("*/*"))])
         except OSError as error:
             trouble = gist(error)
         reports = self._gather({"files": own, "trouble": trouble})
@@ -129,7 +127,7 @@ class Saver:
                 discard(folder)
 
     def write_result(self, weights: Tensors) -> None:
-        """model/, unless it is there."""
+        """Writes the run's model/ folder, unless it exists."""
         if self._write_model and not self._folder.model.exists():
             draft = self._folder.model.with_suffix(PARTIAL)
             shutil.rmtree(draft, ignore_errors=True)
