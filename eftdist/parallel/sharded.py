@@ -65,7 +65,8 @@ class ShardedOptimizer(RuleGroups):
         device = next(group for group in groups if group)[0].device
         self._grid = Grid.of(process_group, device, ranks_per_node if self._kind.pools else 1)
         self._flat = Flat(groups, grad_dtype)
-        align_replicas(self._flat.replica.split(2**18), self._grid.world)
+        frozen = [param.detach() for group in self.param_groups for param in group["params"] if not param.requires_grad]
+        align_replicas([*self._flat.replica.split(2**18), *frozen], self._grid.world)
         fuse = (self._flat.replica.numel() >= FUSE_FROM if fused is None else fused) and can_compile(device)
         rules = [self.rule_of(group) for group in self.param_groups]
         self._exchange = self._kind(self._flat, self._grid, rules, state_dtype, fuse)

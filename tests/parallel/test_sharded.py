@@ -172,6 +172,19 @@ def test_ranks_may_leave_different_parameters_unused():
     assert on_ranks(2, with_unused_parameters) == [[True, False, False, True]] * 2
 
 
+def with_a_frozen_layer(rank, size):
+    torch.manual_seed(rank)
+    frozen, trained = torch.nn.Linear(3, 3).bfloat16().requires_grad_(False), torch.zeros(3, requires_grad=True)
+    before = frozen.weight.clone()
+    ShardedOptimizer([*frozen.parameters(), trained])
+    return before, frozen.weight
+
+
+def test_frozen_parameters_are_copied_from_rank_0_as_ddp_does():
+    (first, kept), (second, copied) = on_ranks(2, with_a_frozen_layer)
+    assert not torch.equal(first, second) and torch.equal(kept, first) and torch.equal(copied, first)
+
+
 def state_elements(rank, size):
     optimizer = ShardedOptimizer([torch.zeros(128 * 600, dtype=torch.bfloat16, requires_grad=True)], exchange="onebit")
     return sum(x.numel() for name, x in optimizer.state_dict()["state"].items() if name.startswith("state."))
