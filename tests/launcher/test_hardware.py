@@ -1,4 +1,4 @@
-"""Cards as the driver describes them, with no card."""
+"""GPUs as the driver describes them, on a machine that has none."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from eftdist.errors import BadInput
 from eftdist.launcher import hardware
-from eftdist.launcher.cards import CARDS
+from eftdist.launcher.gpus import GPUS
 from eftdist.launcher.placement import Placement
 from eftdist.launcher.rendezvous import Rendezvous, StoreAddress
 from eftdist.launcher.world import World
@@ -45,10 +45,10 @@ def test_a_peak_is_the_whole_cards_in_the_runs_precision(monkeypatch, names, bf1
 
 def test_a_machine_is_planned_from_a_short_name():
     machine = hardware.machine_with("rtx4090", gpus=2)
-    assert (machine.gpus, machine.memory, machine.bf16, machine.memory_bandwidth) == (2, 24e9, True, 1008e9)
+    assert (machine.gpus, machine.memory, machine.bf16, machine.memory_bandwidth) == (2, 24 * 2**30, True, 1008e9)
     assert hardware.machine_with("GeForce RTX 4090", 2) == hardware.machine_with("4090", 2) == machine
-    assert not hardware.machine_with("t4").bf16
-    assert [hardware.machine_with(key).name for key in CARDS] == [card.name for card in CARDS.values()]
+    assert not hardware.machine_with("t4").bf16 and hardware.machine_with("t4").memory == 15_360 * 2**20
+    assert [hardware.machine_with(key).name for key in GPUS] == [card.name for card in GPUS.values()]
     with pytest.raises(BadInput, match="unknown GPU 'rtx409'"):
         hardware.machine_with("rtx409")
 

@@ -1,0 +1,62 @@
+"""Nominal figures of common GPUs, for estimates and MFU. They have not been checked against the hardware."""
+
+import re
+from dataclasses import dataclass
+
+from eftdist.errors import unknown
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gib: float  # a "24 GB" GPU has 24 GiB. GDDR memory with ECC on by default gives up a sixteenth
+    bandwidth_gb: int  # memory bandwidth, in GB/s
+    bf16_tflops: float | None  # dense, with fp32 accumulation. None: it has no bf16
+    fp32_tflops: float  # without TF32
+    reported_as: str = ""  # a pattern for the driver's name, where that is not `name`
+
+
+GPUS = {
+    "rtx3060": Gpu("RTX 3060", 12, 360, 25.5, 12.7),
+    "rtx3070": Gpu("RTX 3070", 8, 448, 40.6, 20.3),
+    "rtx3080": Gpu("RTX 3080", 10, 760, 59.5, 29.8),
+    "rtx3090": Gpu("RTX 3090", 24, 936, 71, 35.6),
+    "rtx4060": Gpu("RTX 4060", 8, 272, 30.2, 15.1),
+    "rtx4070": Gpu("RTX 4070", 12, 504, 58.3, 29.1),
+    "rtx4070ti": Gpu("RTX 4070 Ti", 12, 504, 80.2, 40.1),
+    "rtx4080": Gpu("RTX 4080", 16, 717, 97.5, 48.7),
+    "rtx4090": Gpu("RTX 4090", 24, 1008, 165, 82.6),
+    "rtx5070": Gpu("RTX 5070", 12, 672, 61.7, 30.9),
+    "rtx5070ti": Gpu("RTX 5070 Ti", 16, 896, 87.9, 43.9),
+    "rtx5080": Gpu("RTX 5080", 16, 960, 112.6, 56.3),
+    "rtx5090": Gpu("RTX 5090", 32, 1792, 209.5, 104.8),
+    "rtxa6000": Gpu("RTX A6000", 48, 768, 154.8, 38.7),
+    "t4": Gpu("T4", 15, 320, None, 8.1),
+    "l4": Gpu("L4", 22.5, 300, 121, 30.3),
+    "a10": Gpu("A10", 22.5, 600, 125, 31.2),
+    "a40": Gpu("A40", 45, 696, 149.7, 37.4),
+    "l40s": Gpu("L40S", 45, 864, 362, 91.6),
+    "a10040gb": Gpu("A100 40GB", 40, 1555, 312, 19.5, "A100-(SXM4|PCIE)-40GB"),
+    "a100pcie": Gpu("A100 80GB PCIe", 80, 1935, 312, 19.5),
+    "a100": Gpu("A100 80GB", 80, 2039, 312, 19.5, "A100-SXM4-80GB"),
+    "h100pcie": Gpu("H100 PCIe", 80, 2000, 756, 51),
+    "h100nvl": Gpu("H100 NVL", 94, 3900, 835, 60),
+    "h100": Gpu("H100", 80, 3350, 989, 67, "H100( 80GB HBM3)?"),
+    "h200nvl": Gpu("H200 NVL", 141, 4800, 835, 60),
+    "h200": Gpu("H200", 141, 4800, 989, 67),
+    "b200": Gpu("B200", 180, 7700, 2250, 75),
+}
+
+
+def find_gpu(short_name: str) -> Gpu:
+    """Accepts names as users type them, such as `rtx4090`, `RTX 4090`, `4090` or `a100-40gb`."""
+    key = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", short_name.lower())
+    if gpu := GPUS.get(key) or GPUS.get(f"rtx{key}"):
+        return gpu
+    raise unknown("GPU", short_name, GPUS)
+
+
+def recognize(reported: str) -> Gpu | None:
+    """Matches the driver's whole name, since a laptop chip or a MIG slice only adds words to the full GPU's."""
+    name = re.sub(r"^(NVIDIA |GeForce |Tesla )+", "", reported)
+    return next((gpu for gpu in GPUS.values() if re.fullmatch(gpu.reported_as or gpu.name, name)), None)
