@@ -40,7 +40,7 @@ def arguments(description: str | None, steps: int) -> argparse.ArgumentParser:
 
 
 def small_run(args: argparse.Namespace) -> dict[str, Any]:
-    """Settings for the small model. Under T5's 32,100 tokens it would be all head, so it gets a BPE of its own."""
+    """Returns the small model's settings. It gets its own BPE, since T5's output head would dwarf the rest of it."""
     path = args.out / "tokenizer.json"
     if not path.exists():
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -65,13 +65,13 @@ def small_run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def job_of(values: dict[str, Any]) -> Job:
-    """For a benchmark that takes the steps itself."""
+    """Prepares the data and the model for a benchmark that runs its own training loop."""
     settings = configure(Overrides.read(None, values), probe(), 1, Reporter())
     return make_job(settings, probe(), planned_model(settings), Reporter())
 
 
 def run_all(runs: dict[Path, Values], at_once: int = 1) -> list[dict[str, Any]]:
-    """Trains into each folder, unless that has been done, and gives the summaries. Diverging is a result."""
+    """Trains each unfinished run, and returns every summary. A run that diverged counts as finished."""
     waiting = [out for out in runs if RunFolder(out).summary().get("status") not in ("done", "diverged")]
     machine, running = probe(), dict[int, tuple[BaseProcess, Path]]()
     threads = {"OMP_NUM_THREADS": str(max(1, machine.cores // at_once))} if at_once > 1 else {}
@@ -93,7 +93,7 @@ def run_name(variant: Values) -> str:
 
 
 def val_losses(out: Path, base: Values, variants: list[Values]) -> list[float]:
-    """The final validation loss of each variant of `base`. Runs of one rank go side by side."""
+    """Returns the final validation loss of each variant of `base`. Single-rank runs train in parallel."""
     runs = {out / run_name(variant): base | variant for variant in variants}
     alone = all(settings.get("nproc", 1) == 1 for settings in runs.values())
     summaries = dict(zip(runs, run_all(runs, probe().cores if alone else 1), strict=True))
@@ -104,8 +104,10 @@ def val_losses(out: Path, base: Values, variants: list[Values]) -> list[float]:
 def length_to_reach(
     target: float, loss_at: Callable[[float], float], first: float, tries: int = 4, stride: float = 1.2
 ) -> float:
-    """How many times as long a full schedule must be to end at `target`: between the two lengths that straddle it.
-    `loss_at` is known at 1, and is then asked from `first` on."""
+    """Returns how many times as long a full schedule must be to end at `target`, or NaN if no two lengths straddle it.
+
+    `loss_at` is called with 1, then with `first`, then in strides toward the target. The result is interpolated.
+    """
     losses, factor = {1.0: loss_at(1.0)}, first
     for _ in range(tries):
         losses[factor] = loss_at(factor)
@@ -136,7 +138,7 @@ def show_losses(losses: list[float]) -> str:
 
 
 def show_gap(losses: list[float], baseline: list[float]) -> str:
-    """Between the means of the same seeds: `losses` may have only the first of the baseline's."""
+    """Formats the relative gap between the means, over the seeds that `losses` has."""
     return f"{mean(losses) / mean(baseline[: len(losses)]) - 1:+.2%}"
 
 

@@ -1,5 +1,7 @@
-"""The time that a rank spends on Muon's matrices in a step, on 1 to 8 real ranks. It counts the thread's own CPU time,
-so the ranks may share cores."""
+"""Measures the time that a rank spends on Muon's matrices in a step, on 1 to 8 real ranks.
+
+It counts the thread's own CPU time, so the ranks may share cores.
+"""
 
 import argparse
 import json

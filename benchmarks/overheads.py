@@ -1,4 +1,4 @@
-"""What a run pays beside its steps: `prepare` as the corpus grows, resuming early and late, and a save."""
+"""Times the work beside a run's steps: `prepare` as the corpus grows, resuming early and late, and a checkpoint."""
 
 import json
 import resource
@@ -41,7 +41,7 @@ def preparing(data: str, tokenizer: str, out: Path) -> list[list[str]]:
 
 
 def resuming(data: str, out: Path, late: int) -> list[list[str]]:
-    """The time from starting a run to its having taken one more step and saved."""
+    """Times a run that resumes, takes one step and saves a checkpoint."""
     run = {"model": TINY, "data": data, "tokenizer": "bytes", "seq_len": 8, "pack": True, "batch_size": 1}
     run |= {"steps": 2 * late, "eval_rows": 1, "nproc": 1}
     rows = []

@@ -1,4 +1,4 @@
-"""One device's step, ours against transformers' Llama with fused AdamW, eager and compiled; then the update alone.
+"""Times one device's step against transformers' Llama with fused AdamW, eager and compiled; then the update alone.
 
 Each contender runs in a process of its own, on the same model, rows and precision. Tokens are real ones, not padding.
 """
@@ -122,8 +122,8 @@ def main() -> None:
         modes = ("reduce-overhead", "max-autotune")
         contenders |= {f"transformers, compiled ({mode})": (peer, (mode, rows)) for mode in modes}
         contenders["eftdist, compiled, onebit"] = (ours, (True, "onebit"))
-    else:  # shorter passes stay in a CPU's caches
-        contenders["transformers, eager, 1 row a pass"] = (peer, (None, 1))
+    else:  # Smaller micro-batches stay in a CPU's caches.
+        contenders["transformers, eager, micro-batches of 1"] = (peer, (None, 1))
     contenders |= {"eftdist, eager": (ours, (False, "dense")), "eftdist, compiled": (ours, (True, "dense"))}
     contenders = {name: x for name, x in contenders.items() if not (args.smoke and "compiled" in name)}
     args.out.mkdir(parents=True, exist_ok=True)

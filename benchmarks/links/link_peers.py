@@ -58,7 +58,7 @@ def _stepper(module: Loss, optimizer: torch.optim.Optimizer, peer: str, rows: in
 
 
 def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Path) -> None:
-    """One of two ranks. Rank 0 writes lines like those of metrics.jsonl."""
+    """Trains as one of two ranks. Rank 0 writes lines like those of metrics.jsonl."""
     network.enter(namespace)
     os.environ.update(GLOO_SOCKET_IFNAME="wire", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE="2")
     torch.set_num_threads(max(1, job.machine.cores // 2))

@@ -1,4 +1,4 @@
-"""`onebit` against its peers over a real shaped link, with one CPU rank in each of two network namespaces. Needs root.
+"""Races `onebit` against its peers on a shaped link, with one CPU rank in each of two namespaces. Needs root.
 
 Every contender gets its best learning rate for --steps, on an unshaped link and by the worse of two seeds, since a high
 rate that wins on one can fail on the next. The target is the validation loss at which bf16 DDP then ends. To be timed,
@@ -35,7 +35,7 @@ LABELS |= {f"powersgd{rank}": f"PowerSGD, rank {rank}" for rank in POWERSGD_RANK
 
 
 def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings: Any) -> dict[str, Any]:
-    """`name` is a peer's, or EXCHANGE-RULE for ours."""
+    """Runs one contender, or reads its saved result. `name` is a peer's, or EXCHANGE-OPTIMIZER for ours."""
     result = out / (",".join([name, f"{rate:.0f}bit", *(f"{k}={v}" for k, v in sorted(settings.items()))]) + ".json")
     exchange, _, opt = name.partition("-")
     folder = result.with_suffix("")
@@ -64,7 +64,7 @@ def measure(out: Path, base: dict[str, Any], name: str, rate: float, **settings:
 
 
 def trial(run: Any, name: str, lr: float, steps: int) -> list[float]:
-    """The final loss on the default seed, and on another."""
+    """Returns the final loss on two seeds."""
     return [run(name, UNSHAPED, compile=False, lr=lr, steps=steps, **seed)["loss"] for seed in ({}, {"seed": 1})]
 
 
@@ -74,7 +74,7 @@ def tuned_rate(run: Any, name: str, args: argparse.Namespace) -> float:
 
 
 def time_to(target: float, curve: list[tuple[float, float]]) -> float:
-    """Between the two validations that straddle it; infinite if the run never gets there."""
+    """Interpolates the time at which the loss reached `target`. It is infinite if the run never did."""
     for (before, higher), (after, lower) in pairwise(curve):
         if lower <= target:
             return before + (after - before) * (higher - target) / (higher - lower)

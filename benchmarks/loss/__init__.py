@@ -1,1 +1,1 @@
-"""What a rule or an exchange does to the loss. None of these needs root."""
+"""Measures what an optimizer or an exchange does to the loss. None of these needs root."""

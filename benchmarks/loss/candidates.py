@@ -1,4 +1,4 @@
-"""Rules that were tried against `muon`. `--opt benchmarks/loss/candidates.py:NAME` runs one."""
+"""Variants of Muon, written as custom update rules. `--opt benchmarks/loss/candidates.py:NAME` runs one."""
 
 import math
 
@@ -15,13 +15,13 @@ def _momentum(g: Tensor, m: Tensor, h: Hyper) -> tuple[Tensor, Tensor]:
 
 
 def _at_muons_size(u: Tensor) -> Tensor:
-    """Newton–Schulz leaves the singular values near 0.9."""
+    """Scales `u` to the norm of Muon's update, whose singular values Newton–Schulz leaves near 0.9."""
     return u * (0.9 * 0.2 * math.sqrt(u.numel()) / u.norm().clamp(min=1e-30))
 
 
 @rule("momentum", matrix=True)
 def spectral(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
-    """The paper's rule on the spectrum: σ^p2 in place of the sign of σ. F's second term is left out."""
+    """Applies the paper's F to the singular values: σ^p2 in place of sign(σ), without F's second term."""
     ahead, new = _momentum(g, m, h)
     left, sigma, right = torch.linalg.svd(ahead, full_matrices=False)
     return _at_muons_size(left * sigma**h.p2 @ right), new

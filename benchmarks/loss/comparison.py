@@ -1,6 +1,6 @@
-"""The paper's eleven rules on the small model, through `sweep` and `report`, with the same budget for each.
+"""Compares the paper's eleven optimizers on the small model, through `sweep` and `report`, with equal budgets.
 
-Each rule gets five learning rates, each chosen from those before it, and then three seeds at its best. EFToM and AdamW
+Each gets five learning rates, each chosen from the results before it, and then three seeds at its best. EFToM and AdamW
 then get seven further trials each, and keep every change that helps.
 """
 
@@ -25,7 +25,7 @@ TYPICAL_MOMENTUM = 2e-4  # a step is lr·|m|^p2, so a new p2 needs a new lr to b
 
 
 def next_rate(losses: dict[float, float]) -> float:
-    """Twice or half the best while that is at an edge; then half-way, in the logarithm, across its wider gap."""
+    """Doubles or halves the best rate while it is at an edge; otherwise bisects its wider gap on a log scale."""
     rates = sorted(losses)
     index = rates.index(best := min(rates, key=losses.__getitem__))
     if index in (0, len(rates) - 1):

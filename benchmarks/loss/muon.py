@@ -1,7 +1,7 @@
-"""Muon against AdamW, with the same budget of trials, at two sizes; and what was tried to better Muon.
+"""Compares Muon with AdamW at two sizes, with the same number of trials; then compares variants of Muon.
 
-Each rule tries its changes in turn, and keeps those that lower the mean of two seeds. The larger model starts from the
-small one's best, and tunes the rate again. Results are of three seeds.
+Each optimizer tries its changes in turn, and keeps those that lower the mean loss of two seeds. The larger model starts
+from the small one's best settings, and tunes the rate again. Results are of three seeds.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def with_rate(values: Values, factor: float) -> Values:
 
 
 def tune(losses: Any, start: Values, further: list[Values]) -> Values:
-    """Three rates, of which the third is on the side of the better of the first two; then each further change."""
+    """Tries two rates, then a third beyond the better of them, then each further change."""
 
     def score(values: Values) -> float:
         return mean(losses(values, SEEDS[:2]))
@@ -95,12 +95,12 @@ def search(args: argparse.Namespace, base: Values, muon: Values) -> None:
 
 
 def step_times(args: argparse.Namespace, base: Values, best: dict[str, Values]) -> None:
-    """On one rank with all the cores, in turn, three times. This part needs the machine to itself."""
+    """Times each optimizer three times, on one rank with all the cores. This needs an otherwise idle machine."""
     brief = base | {"steps": min(50, args.steps), "log_every": 5, "eval_rows": 2}
     runs = {args.out / "pace" / f"{opt}{n}": brief | best[opt] for n in range(1 if args.smoke else 3) for opt in best}
     seconds = [summary["step_seconds"] for summary in run_all(runs)]
     rows = [[opt, f"{median(seconds[index :: len(best)]) * 1e3:.0f} ms"] for index, opt in enumerate(best)]
-    show(args.out / "pace.json", ["rule", "a step"], rows)
+    show(args.out / "pace.json", ["optimizer", "a step"], rows)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Where `onebit`'s gap to `dense` is wide: EFToM in bf16 on four ranks, with one thing changed at a time.
+"""Finds where `onebit`'s gap to `dense` is wide, with EFToM in bf16 on four ranks and one change at a time.
 
 `dense` takes a lead of 1, and `onebit` its default. The first case has three seeds, and the others two.
 """

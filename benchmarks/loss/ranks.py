@@ -1,7 +1,7 @@
-"""Validation loss of `dense`, `onebit` and `vote` on 2, 8 and 32 real ranks, on one global batch, under Signum.
+"""Compares the loss of `dense`, `onebit` and `vote` on 2, 8 and 32 real ranks, with Signum and one global batch.
 
 `dense` doesn't depend on the ranks, so it runs on one, at the learning rate that is best on its worst seed. `onebit`
-takes that rate, and both look ahead by 2. `vote` is tuned on 2 ranks. It runs one seed, as do the 32 ranks, which are
+takes that rate, and both use --lead 2. `vote` is tuned on 2 ranks. It runs one seed, as do the 32 ranks, which are
 slow on a few cores.
 """
 
