@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -30,21 +32,29 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the collector would otherwise walk all that the tests have imported, again and again
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
 
-@pytest.fixture
-def cli(tmp_path, tmp_path_factory):
-    """The command line, in a folder that holds tiny.yaml, and short.txt: prose in rows of unequal length."""
+@pytest.fixture(scope="session")
+def short_text():
     from eftdist.data.sources import find_source
     from eftdist.reporter import Reporter
 
-    (tmp_path / "tiny.yaml").write_text(TINY)
     documents = list(find_source("builtin", None, "text", Reporter()).train[0].documents())[:100]
-    lines = (" ".join(text.split())[: 5 + index * 7 % 60] for index, text in enumerate(documents))
-    (tmp_path / "short.txt").write_text("\n".join(lines), encoding="utf-8")
+    return "\n".join(" ".join(text.split())[: 5 + index * 7 % 60] for index, text in enumerate(documents))
+
+
+@pytest.fixture
+def cli(tmp_path, tmp_path_factory, short_text):
+    """The command line, in a folder that holds tiny.yaml, and short.txt: prose in rows of unequal length."""
+    (tmp_path / "tiny.yaml").write_text(TINY)
+    (tmp_path / "short.txt").write_text(short_text, encoding="utf-8")
     runner = Cli(tmp_path, tmp_path_factory.getbasetemp() / "cache")
     yield runner
     runner.close()

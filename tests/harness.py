@@ -1,14 +1,14 @@
 """Real processes for the tests: gloo ranks, and the command line.
 
-They are forked from a server that has imported torch and transformers, which saves ten seconds each.
+They are forked from a server that has imported torch and transformers (fork_server.py), which saves ten seconds each.
 """
 
-import gc
 import importlib
 import json
 import multiprocessing
 import os
 import shlex
+import shutil
 import sys
 import tempfile
 import time
@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from eftdist.experiments import network
 from eftdist.optim.fusion import can_compile
+from eftdist.storage import digest
 
 REPOSITORY = Path(__file__).parent.parent
 FIXTURES = REPOSITORY / "tests" / "fixtures"
@@ -33,9 +34,7 @@ can_compile.cache_clear()  # or every forked command would inherit this answer
 needs_namespaces = pytest.mark.skipif(not network.allowed(), reason="needs root, ip and tc for network namespaces")
 
 _context = multiprocessing.get_context("forkserver")
-_LATE_IMPORTS = ["torch._dynamo", "transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama"]
-_context.set_forkserver_preload(["eftdist.train.pretrain", "eftdist.cli.main", *_LATE_IMPORTS, "tests.harness"])
-gc.freeze()  # a forked process that collects these modules' objects copies all their pages
+_context.set_forkserver_preload(["tests.fork_server"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
 
 
@@ -123,7 +122,7 @@ class Cli:
     program's."""
 
     def __init__(self, folder, cache):
-        self.folder, self.started = folder, []
+        self.folder, self.started, self._shared_runs = folder, [], cache / "shared-runs"
         self.environment = {"XDG_CACHE_HOME": str(cache), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
     def start(self, line, *more, before=None, module=None, **environment):
@@ -138,6 +137,17 @@ class Cli:
 
     def __call__(self, line, *more, expect=0, **options):
         return self.start(line, *more, **options).wait(expect)
+
+    def shared(self, line, out):
+        """Like `cli(f"{line} --out {out}")`, but the run is made once and copied for each later test that asks.
+
+        The line may read only the files that the `cli` fixture writes."""
+        kept = self._shared_runs / digest(line)
+        if kept.exists():
+            shutil.copytree(kept, self.folder / out)
+        else:
+            self(f"{line} --out {out}")
+            shutil.copytree(self.folder / out, kept)
 
     def scores(self, arguments):
         """The log holds stderr too, where `eval` warns: a few of the built-in corpus's rows start alike."""

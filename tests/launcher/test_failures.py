@@ -1,4 +1,4 @@
-"""What a node says of failures that only a card would cause, acted out by real ranks on a CPU."""
+"""What a node says of failures that only a GPU would cause, acted out by real ranks on a CPU."""
 
 import ctypes
 import os

@@ -13,7 +13,7 @@ TINY = "pretrain --config tiny.yaml"
 
 
 def test_unequal_nodes_sharing_a_folder(cli):
-    cli(f"{TINY} --out one")
+    cli.shared(TINY, "one")
     for node in nodes(cli, f"{TINY} --out run", "--nproc 1", "--nproc 2"):
         assert "3 ranks over 2 nodes" in node.wait()
     assert_same_curve(cli, "run", "one", 1e-3)
@@ -38,7 +38,7 @@ def test_a_node_that_never_comes_is_named(cli, node, missing):
 @pytest.mark.parametrize("progress", ["whole but unnamed", "half written"])
 def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
     line = f"{TINY} --exchange onebit --save-every 4 --resume"
-    cli(f"{line} --out calm --nproc 2")
+    cli.shared(f"{TINY} --nproc 2 --exchange onebit", "calm")
     for node in nodes(cli, f"{line} --stop-at 8", "--out a", "--out b"):
         node.wait()
     last = cli.folder / "b/checkpoints/step-00000008"
@@ -53,7 +53,7 @@ def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
 
 
 def test_on_another_layout_nodes_fetch_what_they_lack(cli):
-    cli(f"{TINY} --out calm")
+    cli.shared(TINY, "calm")
     for node in nodes(cli, f"{TINY} --stop-at 4", "--out a", "--out b"):
         node.wait()
     for node in nodes(cli, f"{TINY} --resume", "--out a", "--out empty", "--out b"):

@@ -78,6 +78,6 @@ def spawning_onto_a_full_disk():
 
 def test_spawned_ranks_train_as_forked_ones_do_with_no_room_for_output(cli):
     line = "pretrain --config tiny.yaml --nproc 2 --exchange onebit"
-    cli(f"{line} --out forked")
+    cli.shared(line, "forked")
     cli(f"{line} --out spawned", before=spawning_onto_a_full_disk)
     assert cli.weights("spawned") == cli.weights("forked")

@@ -77,8 +77,8 @@ def test_resume_needs_no_flags_and_refuses_other_settings(cli):
 @pytest.mark.parametrize("name", ["rank-00001.safetensors", "model.safetensors", "checkpoint.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, name):
     line = f"{TINY} --nproc 2 --exchange onebit --save-every 2 --keep 2 --eval-at 3 --resume"
-    cli(f"{line} --out calm")
-    cli(f"{line} --out run --stop-at 10")
+    cli.shared(f"{TINY} --nproc 2 --exchange onebit --eval-at 3", "calm")
+    cli.shared(f"{line} --stop-at 10", "run")
     assert saved(cli) == ["step-00000003", "step-00000008", "step-00000010"]
     path = cli.folder / "run/checkpoints/step-00000010" / name
     content = bytearray(path.read_bytes())

@@ -18,7 +18,7 @@ UNEVEN = f"{TINY} --data short.txt --clip 1 --batch-size 7"
 
 
 def test_dense_is_one_curve_on_any_ranks_and_micro_batches(cli):
-    cli(f"{UNEVEN} --out one")
+    cli.shared(UNEVEN, "one")
     assert max(record["grad_norm"] for record in cli.metrics("one")) > 1, "clipping acts"
     for index, spread in enumerate(["--nproc 2", "--nproc 3 --micro-batch-size 2", "--micro-batch-size 3"]):
         cli(f"{UNEVEN} --out run{index} {spread} --activation-checkpointing")
@@ -27,7 +27,7 @@ def test_dense_is_one_curve_on_any_ranks_and_micro_batches(cli):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_matches_our_engine_and_resumes_and_exports(cli, stage):
-    cli(f"{UNEVEN} --out ours")
+    cli.shared(UNEVEN, "ours")
     line = f"{UNEVEN} --out zero --engine deepspeed --zero-stage {stage} --nproc 2 --micro-batch-size 3 --resume"
     cli(f"{line} --stop-at 9")
     assert "on the 2 ranks that saved" in cli(f"{line} --nproc 1", expect=2)
@@ -138,7 +138,7 @@ def test_help_imports_no_torch():
 
 
 def test_under_torchrun(cli):
-    cli(f"{TINY} --out ours --nproc 2 --exchange onebit")
+    cli.shared(f"{TINY} --nproc 2 --exchange onebit", "ours")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "eftdist"]
     command = [*launcher, *TINY.split(), "--out", "theirs", "--exchange", "onebit"]
@@ -194,7 +194,7 @@ def test_it_learns_on_real_c4(cli):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spread", ["--nproc 1", "--nproc 1 --exchange onebit", "--nproc 2 --exchange onebit"])
-def test_on_a_card_with_every_fast_path(cli, spread):
+def test_on_a_gpu_with_every_fast_path(cli, spread):
     cli(f"{TINY} --out cpu {spread}")
     cli(f"{TINY} --out card {spread} --compile --stop-at 10", CUDA_VISIBLE_DEVICES="0")
     cli(f"{TINY} --out card {spread} --resume", CUDA_VISIBLE_DEVICES="0")

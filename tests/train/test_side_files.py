@@ -58,7 +58,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("gone", ["checkpoints", "checkpoints/step-00000005"])
 def test_a_resume_whose_checkpoints_were_moved_is_refused_and_changes_nothing(cli, gone):
-    cli(f"{TINY} --out run --stop-at 5")
+    cli.shared(f"{TINY} --stop-at 5", "run")
     shutil.rmtree(cli.folder / "run" / gone)
     before = contents(cli.folder / "run")
     assert "has saved before" in cli("pretrain --out run --resume", expect=2)
