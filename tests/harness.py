@@ -72,7 +72,7 @@ def on_ranks(size, function, *arguments, timeout=240):
 
 
 def _command(arguments, log, cwd, environment, before, module):
-    os.setsid()
+    os.setpgid(0, 0)  # a session of its own would escape `nice`, since Linux shares the CPU out by session
     os.chdir(cwd)
     os.environ.update(environment)
     with log.open("w") as file:

@@ -41,6 +41,8 @@ def test_a_terminal_that_hangs_up_pauses_the_run(cli):
 
 def take_terminal(path):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    os.setpgid(0, os.getpgid(os.getppid()))  # the leader of a process group cannot start a session
+    os.setsid()
     redirect(path)
     fcntl.ioctl(os.open(path, os.O_RDWR), termios.TIOCSCTTY, 0)
     terminal.out.is_interactive = True  # rich decided that on import
