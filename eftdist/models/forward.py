@@ -1,10 +1,14 @@
-"""The loss of a micro-batch: transformers' own pass as the reference, and a faster one on the same weights."""
+"""The loss of a micro-batch: transformers' own forward pass as the reference, and a faster one on the same modules."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from eftdist.errors import BadInput
@@ -15,7 +19,7 @@ HEAD_CHUNK = {"cpu": 512, "cuda": 4096}  # tokens whose logits exist at once
 
 
 def reference_loss(model: nn.Module, batch: MicroBatch) -> Tensor:
-    """Summed over the real tokens."""
+    """Gives transformers' cross-entropy, summed over the tokens that are predicted."""
     if batch.documents is not None and getattr(model, "mixes_documents", False):
         raise BadInput("transformers' forward pass of this model cannot keep attention within each document of a row")
     # Where positions start again, transformers takes a new document to begin, and masks those before it.
@@ -25,7 +29,7 @@ def reference_loss(model: nn.Module, batch: MicroBatch) -> Tensor:
 
 
 def _on_cpu(x: Tensor) -> bool:
-    """All that a CPU does unlike a card turns on this, so a test can run the card's arithmetic by replacing it."""
+    """Every difference between the CPU and GPU paths asks this, so a test can replace it to run the GPU's path."""
     return x.device.type == "cpu"
 
 
@@ -35,9 +39,32 @@ def _operand(x: Tensor) -> Tensor:
     return x.float() if _on_cpu(x) else x
 
 
-def _linear(layer: Any, x: Tensor) -> Tensor:
-    bias = None if layer.bias is None else _operand(layer.bias)
-    return F.linear(_operand(x), _operand(layer.weight), bias).to(x.dtype)
+class _WidenedLinear(TorchFunctionMode):
+    """Applies `_operand` inside linear layers, so that they can still be called as modules."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear:
+            return func(*args, **(kwargs or {}))
+        return func(*[x if x is None else _operand(x) for x in args], **(kwargs or {})).to(args[0].dtype)
+
+
+def _multiply(module: nn.Module, x: Tensor) -> Tensor:
+    """Calls a linear layer or an MLP."""
+    with _WidenedLinear() if _on_cpu(x) and x.dtype != torch.float32 else nullcontext():
+        return module(x)
+
+
+class _TakesFastForward:
+    """`module(*inputs, fast=function)` runs `function(module, *inputs)` in place of transformers' forward. The call
+    still goes through the module, so its hooks and any wrapper around it take effect."""
+
+    def forward(self, *inputs: Any, fast: Callable[..., Tensor] | None = None, **options: Any) -> Any:
+        return fast(self, *inputs) if fast else super().forward(*inputs, **options)  # type: ignore[misc]
+
+
+@cache
+def _with_fast_forward(kind: Any) -> type:
+    return kind if issubclass(kind, _TakesFastForward) else type(kind.__name__, (_TakesFastForward, kind), {})
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -48,40 +75,57 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """Each is [rows, heads, width, head]. No mask means plain causal attention."""
     group = q.shape[1] // k.shape[1]
-    # On a card only flash attention shares keys between queries, and it takes neither float32 nor a mask. Given
+    # On a GPU only flash attention shares keys between queries, and it takes neither float32 nor a mask. Given
     # shared keys, torch would pass over its memory-efficient kernel for one that keeps all the scores.
     if group > 1 and not _on_cpu(q) and (q.dtype == torch.float32 or mask is not None):
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
 
 
-def _block(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
-    """x is [rows, width, hidden]; cos and sin are [1 or rows, width, 1, head]."""
-    attention, mlp = layer.self_attn, layer.mlp
-    normed = layer.input_layernorm(x)
+def _attention(attention: Any, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    q, k, v = (_linear(each, normed).unflatten(-1, (-1, attention.head_dim)) for each in projections)
+    q, k, v = (_multiply(each, x).unflatten(-1, (-1, attention.head_dim)) for each in projections)
     if hasattr(attention, "q_norm"):  # Qwen3
         q, k = attention.q_norm(q), attention.k_norm(k)
     q, k, v = (_operand(each).transpose(1, 2) for each in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
-    x = x + _linear(attention.o_proj, _attend(q, k, v, mask).transpose(1, 2).flatten(2).to(x.dtype))
-    normed = layer.post_attention_layernorm(x)
-    return x + _linear(mlp.down_proj, mlp.act_fn(_linear(mlp.gate_proj, normed)) * _linear(mlp.up_proj, normed))
+    return _multiply(attention.o_proj, _attend(q, k, v, mask).transpose(1, 2).flatten(2).to(x.dtype))
+
+
+def _block(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+    """x is [rows, width, hidden]; cos and sin are [1 or rows, width, 1, head]."""
+    x = x + layer.self_attn(layer.input_layernorm(x), cos, sin, mask, fast=_attention)
+    return x + _multiply(layer.mlp, layer.post_attention_layernorm(x))
 
 
 def _blocks(layers: Any, x: Tensor, cos: Tensor, sin: Tensor, masks: list[Tensor | None]) -> Tensor:
     for layer, mask in zip(layers, masks, strict=True):
-        x = _block(layer, x, cos, sin, mask)
+        x = layer(x, cos, sin, mask, fast=_block)
     return x
 
 
-def _window(layer: Any) -> int | None:
+def _compiled(function: Callable[..., Tensor], mode: str | None = None) -> Callable[..., Tensor]:
+    """Compiles `_block` or `_blocks` once for any number of rows. Dynamo gives up after eight compilations, and
+    `--share auto` changes the rows more often than that."""
+    compiled = own_compilation(function, mode=mode)
+
+    # Without these guards, one block's compilation would serve a block whose submodules have other hooks.
+    @torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+    def call(layers: Any, x: Tensor, cos: Tensor, sin: Tensor, masks: Any) -> Tensor:
+        for tensor in (x, cos, sin, *(masks if isinstance(masks, list) else [masks])):
+            if tensor is not None:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(layers, x, cos, sin, masks)
+
+    return call
+
+
+def _window(attention: Any) -> int | None:
     """How many positions a query sees, with its own. Qwen says so for each layer, and Mistral for all."""
-    return getattr(layer.self_attn, "sliding_window", getattr(layer.self_attn.config, "sliding_window", None))
+    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
 
 
 def _mask(batch: MicroBatch, window: int | None, dtype: torch.dtype) -> Tensor | None:
-    """[1 or rows, 1, width, width], to add to the scores. Each block would keep its own copy of a boolean mask."""
+    """Gives a [1 or rows, 1, width, width] mask to add to the scores. Each block would copy a boolean one."""
     width = batch.ids.shape[1]
     reach = min(window or width, width)
     if batch.documents is None and reach == width:
@@ -93,7 +137,7 @@ def _mask(batch: MicroBatch, window: int | None, dtype: torch.dtype) -> Tensor |
 
 
 def _loss_and_slope(logits: Tensor, targets: Tensor) -> Tensor:
-    """The summed loss. Overwrites `logits` with the loss's gradient, softmax − one-hot."""
+    """Gives the summed loss, and overwrites `logits` with the loss's gradient, softmax − one-hot."""
     wide = logits.float()
     top = wide.amax(1, keepdim=True)
     picked = wide.gather(1, targets[:, None]) - top
@@ -108,8 +152,8 @@ def _loss_and_slope(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class _HeadLoss(torch.autograd.Function):
-    """The head and the cross-entropy, a chunk of tokens at a time. A chunk's gradients are taken while its logits
-    are at hand, so none are kept for backward and none are computed twice."""
+    """Fuses the output head with the cross-entropy, a chunk of tokens at a time. A chunk's gradients are taken while
+    its logits are at hand, so no logits are kept for backward and none are computed twice."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, kernel: Any, training: bool) -> Tensor:
@@ -137,16 +181,23 @@ class _HeadLoss(torch.autograd.Function):
 
 
 class FastLoss:
-    """`reference_loss`, with no work in the head for padding and never all the logits at once."""
+    """Computes `reference_loss` without running the output head on padding, and without all the logits at once."""
 
     def __init__(self, model: Any, *, compiled: bool, recompute: bool, cuda_graphs: bool = False) -> None:
         self._model, self._recompute = model, recompute
-        self._windows = [_window(layer) for layer in model.model.layers]
+        blocks = [module for module in model.modules() if "self_attn" in dict(module.named_children())]
+        attentions = [module for module in model.modules() if "q_proj" in dict(module.named_children())]
+        for module in (*blocks, *attentions, model.lm_head):
+            module.__class__ = _with_fast_forward(type(module))
+        self._windows = [_window(attention) for attention in attentions]
         self._kernel = fused(_loss_and_slope) if compiled else _loss_and_slope
         # One compilation serves every block, and leaves backward free to send a block's gradients as it finishes.
-        self._block = own_compilation(_block) if compiled else _block
+        self._block = _compiled(_block) if compiled else _block
         # Replaying all the blocks as one graph saves their launches, but yields their gradients all at once.
-        self._graph = own_compilation(_blocks, mode="reduce-overhead") if cuda_graphs else None
+        self._graph = _compiled(_blocks, mode="reduce-overhead") if cuda_graphs else None
+
+    def _head_loss(self, head: Any, x: Tensor, targets: Tensor) -> Tensor:
+        return _HeadLoss.apply(x, head.weight, targets, self._kernel, torch.is_grad_enabled())
 
     def __call__(self, batch: MicroBatch) -> Tensor:
         body, training = self._model.model, torch.is_grad_enabled()
@@ -161,7 +212,9 @@ class FastLoss:
             x = self._graph(body.layers, x, cos, sin, masks)
         else:
             for layer, mask in zip(body.layers, masks, strict=True):
-                inputs = (layer, x, cos, sin, mask)
-                x = checkpoint(self._block, *inputs, use_reentrant=False) if self._recompute else self._block(*inputs)
+                if self._recompute:
+                    x = checkpoint(layer, x, cos, sin, mask, fast=self._block, use_reentrant=False)
+                else:
+                    x = layer(x, cos, sin, mask, fast=self._block)
         x = body.norm(x.flatten(0, 1).index_select(0, batch.places))
-        return _HeadLoss.apply(x, self._model.lm_head.weight, batch.targets(), self._kernel, training)
+        return self._model.lm_head(x, batch.targets(), fast=self._head_loss)
