@@ -63,7 +63,7 @@ def _arguments(name: str, value: Any, scratch: Path) -> list[str]:
 
 
 def _relay(command: list[str]) -> tuple[int, str]:
-    """Prints the command's output as it comes. Gives its exit code, and its last error."""
+    """Prints the command's output as it comes, and gives its exit code and its last error."""
     error, parent = "", os.getpid()
     # A notebook sets FORCE_COLOR, under which rich takes a pipe for a terminal, and prints each frame of the view.
     environment = {name: value for name, value in os.environ.items() if name not in ("FORCE_COLOR", "TTY_COMPATIBLE")}

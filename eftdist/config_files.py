@@ -44,7 +44,7 @@ def _check_size(value: Any, budget: list[int], depth: int = 0) -> None:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """A YAML or JSON file of keys and values."""
+    """Reads a YAML or JSON file of keys and values."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
@@ -62,11 +62,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return mapping
 
 
-def find_config(name: str, shelf: str) -> Path:
-    """A file, or the name of one in configs/`shelf`."""
+def find_config(name: str, folder: str) -> Path:
+    """`name` is a path, or the name of a built-in file in configs/`folder`."""
     if Path(name).exists() and not Path(name).is_dir():
         return Path(name)
-    shipped = {path.stem: path for path in _configs(shelf).glob("*.yaml")}
+    shipped = {path.stem: path for path in _configs(folder).glob("*.yaml")}
     if name.lower() not in shipped:
         if Path(name).suffix or "/" in name:
             raise BadInput(f"{name} is not a file")

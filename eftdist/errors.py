@@ -11,12 +11,12 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     DIVERGED = 3
-    REJOIN = 4  # of a node's ranks, never of the command
+    REJOIN = 4  # ranks tell their supervisor this; the command never exits with it
     PAUSED = 75  # sysexits.h's EX_TEMPFAIL: run it again
 
 
 class Failure(Exception):
-    """Shown as one line, with no traceback."""
+    """An error that the command line shows as one line, with no traceback."""
 
     code = Exit.FAILED
 
@@ -40,7 +40,7 @@ class Rejoin(Failure):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
-    """The error for a mistyped name: it offers a right one that is near, and lists them all where they are few."""
+    """Makes the error for a mistyped name. It suggests the nearest known name, and lists them all if they are few."""
     names = list(known)
     nearest = difflib.get_close_matches(name.lower()[:80], names, n=1, cutoff=0.6)
     hints = [f"Did you mean {nearest[0]!r}?"] if nearest else []
@@ -50,7 +50,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
 
 
 def gist(error: BaseException) -> str:
-    """A library's error as one short line."""
+    """Shortens a library's error to one line."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old version or the new one, and knowing them again."""
+"""Atomic writes, so that a crash leaves a file's old version or its new one; and hashes of files and values."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from eftdist.errors import BadInput, gist
 
 
 def sync(path: Path) -> None:
-    """Puts a file, or a folder's listing, on the disk."""
+    """Flushes a file, or a folder's listing, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -18,11 +18,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
+    draft.write_bytes(content)
     sync(draft)
     draft.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -30,7 +34,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """One of our own JSON files, of a format no newer than `version`."""
+    """Reads one of our own JSON files, whose format must be no newer than `version`."""
     try:
         content = json.loads(path.read_bytes())
         newer = content["format_version"] > version
@@ -42,7 +46,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 class NewerFormat(BadInput):
-    """Not damage: nothing may be set aside or rebuilt because of it."""
+    """A newer release wrote the file. It is not damaged, so it must never be set aside or rebuilt."""
 
 
 def file_digest(path: Path) -> str:
@@ -51,7 +55,7 @@ def file_digest(path: Path) -> str:
 
 
 def digest(value: Any) -> str:
-    """A short name for anything that JSON can hold."""
+    """Gives a short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

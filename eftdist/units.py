@@ -38,7 +38,7 @@ def parse_switch(value: object) -> bool:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A bare number is refused: Slurm would take it for minutes, and most programs for seconds."""
+    """Gives seconds. A bare number is refused: Slurm would take it for minutes, and most programs for seconds."""
     text = _tidy(value).replace(" ", "")
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
         return float(sum(int(part or 0) * _SECONDS[unit] for part, unit in zip(clock.groups(), "dhms", strict=True)))
@@ -49,7 +49,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_bit_rate(value: object) -> float:
-    """Bits a second."""
+    """Gives bits a second."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg])(?:bit|bit/s|bps)", _tidy(value))
     if not match or not float(match[1]):
         raise ValueError("a rate such as 100mbit or 1gbit")
@@ -101,5 +101,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: object, keep: str = "") -> str:
-    """`text` with every unprintable character, except those in `keep`, written as its escape."""
+    """Escapes every unprintable character of `text`, except those in `keep`."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))

@@ -58,12 +58,12 @@ def verify(folder: Path, manifest: dict[str, Any], names: Iterable[str]) -> None
 
 
 def verify_own(folder: Path, manifest: dict[str, Any]) -> None:
-    """Every file but those of the ranks that other nodes' disks hold."""
+    """Verifies every file except the ranks' shards that lie on other nodes' disks."""
     verify(folder, manifest, [x for x in manifest["files"] if not x.startswith("rank-") or (folder / x).exists()])
 
 
 def newest_manifest(checkpoints: Path) -> dict[str, Any]:
-    """That of the newest checkpoint whose own is sound; else empty."""
+    """Gives the newest manifest that is intact, or an empty one."""
     for folder in reversed(saved_steps(checkpoints).values()):
         with _unless_damaged():
             return read_manifest(folder)
@@ -71,7 +71,7 @@ def newest_manifest(checkpoints: Path) -> dict[str, Any]:
 
 
 def newest_with(checkpoints: Path, names: Iterable[str]) -> Path | None:
-    """The newest checkpoint in which these files are sound."""
+    """Finds the newest checkpoint in which these files are intact."""
     for folder in reversed(saved_steps(checkpoints).values()):
         with _unless_damaged():
             verify(folder, read_manifest(folder), names)
@@ -95,8 +95,8 @@ def _verify_model(checkpoint: Path) -> None:
 
 
 def find_weights(path: Path, reporter: Reporter) -> Path:
-    """The transformers folder that a run, a checkpoint, such a folder or a hub id stands for. A run's is its final
-    model, or else its newest sound checkpoint."""
+    """Finds the transformers folder that a run, a checkpoint, such a folder or a hub id stands for. A run's is its
+    final model, or else its newest intact checkpoint."""
     if published := hub.hub_id(path):
         return hub.download(published, hub.WHOLE)
     if (path / MANIFEST).exists():

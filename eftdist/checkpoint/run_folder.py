@@ -62,10 +62,10 @@ class RunFolder:
         if taken and not self.config.exists() and not saved_steps(self.checkpoints):
             raise BadInput(f"{self.path} has a {taken[0]} but is no run's folder. Choose another --out.")
         if taken and not resume:
-            raise BadInput(f"{self.path} already holds a run. Go on with --resume, or choose another --out.")
+            raise BadInput(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
 
     def lock(self) -> IO[str]:
-        """Held until the file is closed or the process ends, however it ends."""
+        """Takes the run's lock, which is held until the file is closed or the process ends, however it ends."""
         file = (self.path / ".lock").open("a")
         for _ in range(10):  # the ranks of a run that was just killed may still be on their way out
             try:
@@ -77,7 +77,7 @@ class RunFolder:
         raise BadInput(f"another run is using {self.path}")
 
     def stored_settings(self) -> dict[str, Any] | None:
-        """Of config.yaml or, where that is gone or damaged, of the newest checkpoint."""
+        """Reads config.yaml or, if that is gone or damaged, the newest checkpoint's copy of it."""
         try:
             return stored_values(read_mapping(self.config), self.config)
         except BadInput:
@@ -95,7 +95,7 @@ class RunFolder:
         return read_metrics(self.metrics_file)
 
     def summary(self) -> dict[str, Any]:
-        """Empty where it is missing or damaged: a run writes it anew."""
+        """Reads summary.json. A missing or damaged one counts as empty, since a run writes it anew."""
         try:
             summary = read_versioned(self.path / "summary.json", FORMAT_VERSION)
         except NewerFormat:

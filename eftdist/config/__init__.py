@@ -1,1 +1,1 @@
-"""From what the user gave to a run's resolved settings and its identity."""
+"""Turns flags and config files into a run's resolved settings and its identity."""

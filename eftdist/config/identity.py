@@ -16,13 +16,13 @@ def identity_settings(settings: Settings) -> Identity:
 
 
 def by_content(name: str, content: str) -> dict[str, str]:
-    """An entry for a file or corpus. Its path may differ between nodes and over time, and the same path may come to
-    hold something else, so only the fingerprint is compared."""
+    """Makes the entry for a file or corpus. Its path may differ between nodes and over time, and the same path may
+    come to hold something else, so only the fingerprint is compared."""
     return {"name": name, "content": content}
 
 
 def differences(first: Identity, second: Identity) -> list[tuple[str, str, str]]:
-    """What differs between two identities: its name for the user, and both values."""
+    """Lists what differs between two identities, each with its name for the user and both values."""
     found = []
     for name in (name for name in first if name in second):
         one, other = first[name], second[name]
@@ -39,5 +39,5 @@ def check_unchanged(before: Identity, now: Identity, folder: Path) -> None:
     if changes := [f"{name} was {old} and is now {new}" for name, old, new in differences(before, now)]:
         raise BadInput(
             f"cannot resume {folder} with settings that change its result: {'; '.join(changes)}. "
-            "To go on under new settings, use --branch-from and another --out."
+            "To continue with new settings, use --branch-from and another --out."
         )

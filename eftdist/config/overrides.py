@@ -8,7 +8,7 @@ from typing import Any, Self
 from eftdist.config.settings import RULE_FILE, RULE_SETTINGS, Settings, flag, parse
 from eftdist.config_files import find_config, read_mapping
 from eftdist.data.cache import Request, is_prepared
-from eftdist.data.mixture import deal, lowest_terms
+from eftdist.data.mixture import lowest_terms, rows_by_source
 from eftdist.data.sources import is_hub_id
 from eftdist.data.store import Store
 from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
@@ -50,7 +50,7 @@ def sources(data: str | list[str]) -> list[str]:
 
 
 def _absolute(values: Values) -> Values:
-    """config.yaml must mean the same from any working directory."""
+    """Makes paths absolute, since config.yaml must mean the same from any working directory."""
     values = dict(values)
     for name in values.keys() & {"data", "val_data", "tokenizer", "cache_dir", "fork_from", "branch_from", "out"}:
         paths = [_absolute_path(name, text) for text in sources(values[name])]
@@ -63,7 +63,7 @@ def _absolute(values: Values) -> Values:
 
 @dataclass(frozen=True)
 class Overrides:
-    """Parsed, with absolute paths, and with nothing filled in. `resolve` makes `Settings` of them."""
+    """The settings that the user gave, parsed and with absolute paths. `resolve` fills in the rest."""
 
     values: Values
 
@@ -80,7 +80,7 @@ def prepared_folder(data: str | list[str]) -> Path | None:
 
 
 def with_prepared(values: Values) -> Values:
-    """A prepared folder has settled the tokenizer and the row format."""
+    """Takes the tokenizer and the row format from a prepared folder, and refuses flags that contradict them."""
     if not (folder := prepared_folder(values.get("data", ""))):
         return values
     store = Store.open(folder)
@@ -101,15 +101,15 @@ def as_settings(values: Values) -> Settings:
 
 
 def data_settings(config: str | None, flags: Values) -> Settings:
-    """As much as `prepare` and `eval` need: no rule, and no machine."""
+    """Resolves only what `prepare` and `eval` need, which depends on no optimizer and no machine."""
     return as_settings(with_prepared(_absolute(merge(read_config(config) if config else {}, flags))))
 
 
 def data_requests(s: Settings) -> list[Request]:
-    """One for each source. `--val-data` replaces the validation rows of all."""
+    """Makes a request for each source. `--val-data` replaces the validation rows of all."""
     names = ("val_data", "text_column", "tokenizer", "seq_len", "pack", "cache_dir", "txt_documents", "reading")
     common, data = {name: getattr(s, name) for name in names}, sources(s.data)
-    rows = deal(lowest_terms(s.mix, len(data)), s.steps * s.batch_size)
+    rows = rows_by_source(lowest_terms(s.mix, len(data)), s.steps * s.batch_size)
     return [
         Request(name, **common, train_rows=max(1, n), val_rows=s.eval_rows) for name, n in zip(data, rows, strict=True)
     ]

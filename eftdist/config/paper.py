@@ -8,7 +8,7 @@ from eftdist.config_files import shipped
 from eftdist.models.shapes import Shape
 from eftdist.optim.rules import RULES, Hyper, Rule
 
-_OWN_RULE_LR = 1e-3
+_OWN_OPTIMIZER_LR = 1e-3
 # The default schedule ends at a tenth of its peak, so this is about where a trained model left off.
 TRAINED_MODEL_SHARE = 0.1
 
@@ -27,9 +27,9 @@ def _tuned_lr(model: str | Shape, rule: Rule) -> tuple[float, str]:
 
 
 def default_lr(model: str | Shape, rule: Rule, h: Hyper) -> tuple[float, str | None]:
-    """The learning rate, and where it comes from unless the paper gives it for this very model and rule."""
+    """Gives the learning rate, and says where it comes from unless the paper has it for this model and optimizer."""
     if rule is not RULES.get(rule.name):
-        return _OWN_RULE_LR, f"a guess, as {rule.name} is your own rule"
+        return _OWN_OPTIMIZER_LR, f"a guess, as {rule.name} is your own optimizer"
     if rule.name not in shipped("paper.yaml")["lr"]["llama-60m"]:
         return _tuned_lr(model, rule)
     name, divisor = rule.name, 1.0
@@ -43,8 +43,8 @@ def default_lr(model: str | Shape, rule: Rule, h: Hyper) -> tuple[float, str | N
 
 
 def published(settings: Settings, source: str, tokenizer: str) -> dict[int, dict[str, float]]:
-    """The paper's `train` and `validation` loss by step, if this is its recipe. Ranks, exchange, lead, precision and
-    seed may differ: they are what a user wants to see beside it."""
+    """Gives the paper's `train` and `validation` loss by step, if this run follows its recipe. Ranks, exchange,
+    look-ahead, precision and seed may differ, since their effect is what a user wants to compare with the paper."""
     paper, defaults = shipped("paper.yaml"), Settings()
     losses = paper["losses"].get(settings.model, {}).get(settings.opt) if isinstance(settings.model, str) else None
     if not losses or (source, tokenizer) != ("c4", "t5") or settings.lr != paper["lr"][settings.model][settings.opt]:

@@ -1,4 +1,4 @@
-"""From the values that were given to a run's settings: each default filled in, and each combination checked."""
+"""Makes a run's settings from the values that were given: fills in each default, and checks each combination."""
 
 from dataclasses import replace
 
@@ -17,12 +17,12 @@ from eftdist.reporter import Reporter
 
 
 def rule_settings(settings: Settings, rule: Rule) -> Values:
-    """The keywords for an optimizer with this rule."""
+    """Gives the keyword arguments for an optimizer with this update rule."""
     return {name: getattr(settings, name) for name in rule.reads if getattr(settings, name) is not None}
 
 
 def _with_rest(settings: Settings) -> Settings:
-    """`rest_opt` is set exactly where the hidden matrices and the rest form groups of their own."""
+    """Sets `rest_opt` only if the hidden matrices and the other parameters form separate parameter groups."""
     matrix = load_rule(settings.opt).matrix
     if not (matrix or settings.rest_opt or settings.rest_lr):
         return settings
@@ -44,13 +44,13 @@ def _exchange(settings: Settings, rules: list[Rule], ranks: int, reporter: Repor
         if warning := exchange.warning(rule):
             reporter.warn(warning)
     if settings.exchange == "auto" and ranks > 1:
-        why = "the rule runs exactly; the others send far less" if exchange.exact else "the update is signs already"
+        why = "it is exact; the others send far less" if exchange.exact else "the update is signs already"
         reporter.note(f"--exchange auto chose {exchange.name}: {why}.")
     return exchange
 
 
 def _hyper_values(settings: Settings, rules: list[Rule], exchange: type[ExchangeKind]) -> Values:
-    """A setting stays unset where no rule reads it, or where two rules each keep their own default."""
+    """Leaves a setting unset if no optimizer reads it, or if two optimizers have different defaults for it."""
     hypers = [rule.hyper(**rule_settings(settings, rule)) for rule in rules]
     if settings.lead is None:
         hypers = [replace(h, lead=exchange.default_lead(rule)) for rule, h in zip(rules, hypers, strict=True)]
@@ -94,7 +94,7 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
 
 
 def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
-    """`ranks` is what `--exchange auto` chooses for."""
+    """`ranks` is the world size for which `--exchange auto` chooses."""
     settings = as_settings(with_prepared(values))
     warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
     precision = settings.precision or ("bf16" if machine.bf16 else "fp32")

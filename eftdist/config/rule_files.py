@@ -1,4 +1,4 @@
-"""The rule that `--opt` names: one of ours, or one in the user's own file."""
+"""Loads the optimizer that `--opt` names: a built-in one, or an update rule in the user's own file."""
 
 import functools
 import runpy
@@ -33,12 +33,13 @@ def load_rule(opt: str) -> Rule:
 
 
 def rule_name(opt: str) -> str:
-    """Without its file."""
+    """Gives the optimizer's name, without the path of the file that defines it."""
     return opt.rpartition(":")[2]
 
 
 def _try_out(rule: Rule) -> None:
-    """A rule sees arbitrary slices of the model, so one that looks across elements would depend on the ranks."""
+    """Runs an update rule on a small tensor. It will be given arbitrary shards of the model, so if it looked across
+    elements, its result would depend on the number of ranks."""
     if "master" in rule.state or not all(isinstance(name, str) for name in rule.state):
         raise BadInput("@rule(...) takes the names of the state tensors, other than 'master'")
 

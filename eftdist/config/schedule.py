@@ -4,8 +4,8 @@ import math
 
 from eftdist.config.settings import Settings
 
-FLOOR = 0.1  # of the peak, at the last step, unless --min-lr says otherwise
-WSD_DECAY = 0.2  # of the steps after the warm-up, unless --decay-steps does
+FLOOR = 0.1  # the last step's share of the peak rate, unless --min-lr is given
+WSD_DECAY = 0.2  # the share of the steps after the warm-up that decay, unless --decay-steps is given
 
 
 def learning_rate(s: Settings, step: int) -> float:

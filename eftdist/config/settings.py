@@ -174,20 +174,20 @@ class Settings:
 
     model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The model to train: llama-9m, -20m, -60m, -130m, -350m, -1b, -3b, -7b, a config.json or a hub id.")
     opt: str = _main("eftom", _opt, MATH, "NAME", "The optimizer: eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, adabelief, lion, muon, or FILE.py:NAME.")
+    data: Any = _main("c4", _sources, FREE, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
     out: str = _main(None, _text, CALL, "DIR", "The folder for checkpoints, metrics and the final model; runs/MODEL-OPT by default.")
     steps: int = _main(30_000, _count(1), MATH, "N", "The number of optimizer steps.")
     batch_size: int = _main(16, _count(1, 2**20), MATH, "ROWS", "The global batch: rows in one step, over all GPUs and nodes.")
+    seq_len: int = _main(256, _count(2, MAX_SEQ_LEN), MATH, "N", "The sequence length: tokens in each row of a batch.")
     lr: float = _main(None, _positive(parse_number), MATH, "X", "The peak learning rate; by default it follows the model and the optimizer.")
     resume: bool = _main(False, parse_switch, CALL, "", "Resume the run in --out, or start it if there is none.")
     fork_from: str | None = _main(None, _text, FREE, "PATH|ID", "Continue pretraining from the weights of a run, a checkpoint, a transformers folder or a hub id. The default --lr is then a tenth as high.")
 
-    # The rows' fingerprint, not these names, tells a resumed run whether its data is the same.
-    data: Any = _data("c4", _sources, FREE, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
+    # `data` and most of these are FREE, since a resumed run compares the rows' fingerprint and not their names.
     mix: list[float] | None = _data(None, _weights, MATH, "A,B", "How often rows come from each --data, such as 3,1; equally by default.")
     val_data: str | None = _data(None, _text, FREE, "PATH", "Files to validate on, in place of the source's own validation data.")
     text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text.")
     tokenizer: str = _data("t5", _text, FREE, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id.")
-    seq_len: int = _data(256, _count(2, MAX_SEQ_LEN), MATH, "N", "The sequence length: tokens in each row of a batch.")
     pack: bool = _data(False, parse_switch, MATH, "", "Fill each row with documents end to end, in place of one cut or padded document a row.")
     txt_documents: str = _data("line", _choice("kind of document", "line", "paragraph", "file"), FREE, "NAME", "What counts as a document in a .txt file: each line, each paragraph, or the file.")
     reading: int = _data(2, _count(1, 2), FREE, "N", UNLISTED)  # 1: choose and read files as the first release did, for its runs

@@ -1,1 +1,1 @@
-"""From a source of documents to the rows of each step."""
+"""Reads and tokenizes documents, and gives each step its rows."""

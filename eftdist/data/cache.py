@@ -14,7 +14,7 @@ from eftdist.data import hub
 from eftdist.data.documents import Document
 from eftdist.data.local.files import file_stat
 from eftdist.data.sources import READING, Part, Source, find_source
-from eftdist.data.store import FORMAT_VERSION, MANIFEST, Appender, Split, Store, discard
+from eftdist.data.store import FORMAT_VERSION, MANIFEST, Appender, Store, StoredSplit, discard
 from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer, tokenizer_files
 from eftdist.errors import BadInput, gist
 from eftdist.reporter import Reporter
@@ -43,7 +43,7 @@ class Request:
 
 
 def is_prepared(data: str) -> bool:
-    """Two of its files tell it, so that one that was copied in part is called damaged, not read as text."""
+    """Any two of its files are enough, so that a half-copied folder is reported as damaged and not read as text."""
     return sum(Path(data, name).is_file() for name in (MANIFEST, "tokenizer.json", "validation.ends")) >= 2
 
 
@@ -52,8 +52,8 @@ def default_cache_dir() -> Path:
 
 
 @lru_cache(1)
-def _content(path: Path, *stat: int) -> str:
-    """The members of an archive ask for the same file's, one after another."""
+def _file_hash(path: Path, *stat: int) -> str:
+    """Hashes a file. The last hash is cached, since each member of an archive asks for the archive's in turn."""
     try:
         return file_digest(path)
     except OSError as error:
@@ -66,19 +66,19 @@ def _still_current(store: Store, source: Source) -> bool:
         parts = source.train if name == "train" or store.held_out else source.validation
         for index, known in split.files.items():
             path = parts[int(index)].path
-            if path and known["stat"] != (stat := file_stat(path)) and known["sha256"] != _content(path, *stat):
+            if path and known["stat"] != (stat := file_stat(path)) and known["sha256"] != _file_hash(path, *stat):
                 return False
     return True
 
 
-def _unread(split: Split, parts: list[Part], held_out: bool | None, vocabulary: int) -> Iterator[Document]:
-    """The documents that `split` has yet to take, moving its position along. Where validation documents are held
-    out, `held_out` says whether it takes those or the rest."""
+def _unread(split: StoredSplit, parts: list[Part], held_out: bool | None, vocabulary: int) -> Iterator[Document]:
+    """Yields the documents that `split` has yet to take, and advances its position. If validation documents are held
+    out of the training files, `held_out` says whether to yield those or the rest."""
     while split.part < len(parts):
         part = parts[split.part]
         if part.path and str(split.part) not in split.files:
             stat = file_stat(part.path)
-            split.files[str(split.part)] = {"stat": stat, "sha256": _content(part.path, *stat)}
+            split.files[str(split.part)] = {"stat": stat, "sha256": _file_hash(part.path, *stat)}
         for text in islice(part.documents(), split.read_in_part, None):
             if held_out and split.read >= HOLD_OUT_AMONG:
                 return
@@ -157,8 +157,8 @@ def describe_source(request: Request, reporter: Reporter) -> None:
 
 
 def file_roles(request: Request) -> list[dict[str, str]]:
-    """Each local file that the request reaches: its `path`, its `role` (train, validation or left out) and the
-    `reason`. A prepared folder has none."""
+    """Lists each local file that the request reaches, with its `path`, its `role` (train, validation or left out)
+    and the `reason`. A prepared folder has none."""
     choices = [] if is_prepared(request.data) else _find(request, Reporter()).files
     return [{"path": str(choice.file.name), "role": choice.role, "reason": choice.reason} for choice in choices]
 
@@ -177,7 +177,7 @@ class Prepared:
         return self._store.covers("train", train_rows)
 
     def store(self, train_rows: int) -> Store:
-        """One that is too short is refused, because going round it again would be another run."""
+        """Refuses a folder with too few rows, because repeating them would give another result than its source does."""
         wanted = {"train": train_rows, "validation": self.request.val_rows}
         for name, rows in wanted.items():
             if not self._store.covers(name, rows):
@@ -205,14 +205,14 @@ class Cached:
         return True
 
     def store(self, train_rows: int) -> Store:
-        """The store that holds the rows asked for, or all that the source has."""
+        """Tokenizes as many rows as are asked for, or all that the source has."""
         request, out = self.request, self._out
         cache = Path(request.cache_dir or default_cache_dir())
         if out and not (out / MANIFEST).exists() and not (out / ".lock").exists():
             require_unused(out)
         wanted = {"validation": request.val_rows, "train": train_rows}
         try:
-            # Sources whose outlines agree may still differ further in; each gets the next folder.
+            # Sources with the same sizes and first megabyte may still differ further in; each gets the next folder.
             folders = [out] if out else (cache / f"{self._key}-{attempt}" for attempt in count())
             store = next(filter(None, (self._fill(folder, wanted) for folder in folders)), None)
         except OSError as error:
@@ -238,7 +238,7 @@ class Cached:
         return Store(folder, self._key, request.tokenizer, request.data, self.seq_len, self.pack, dtype, revision)
 
     def _open(self, folder: Path, wanted: dict[str, int]) -> Store | None:
-        """None where the folder holds another source. Damaged tokens are made again, from the same revision."""
+        """Gives None if the folder holds another source. Damaged tokens are made again, from the same revision."""
         if not (folder / MANIFEST).exists():
             return self._new(folder)
         store = None
@@ -283,7 +283,7 @@ class Cached:
 
 
 def open_corpus(request: Request, reporter: Reporter, out: Path | None = None) -> Prepared | Cached:
-    """All of `prepare` that is quick, for a caller that checks several sources before it tokenizes any."""
+    """Does the quick part of `prepare`, for a caller that checks several sources before it tokenizes any."""
     if not is_prepared(request.data):
         return Cached(request, reporter, out)
     if out and out.resolve() != Path(request.data).resolve():
@@ -292,5 +292,5 @@ def open_corpus(request: Request, reporter: Reporter, out: Path | None = None) -
 
 
 def prepare(request: Request, reporter: Reporter, out: Path | None = None) -> Store:
-    """The store that holds the rows asked for, checked, or all that the source has: in the cache, or else in `out`."""
+    """Gives a checked store with the rows asked for, or all that the source has. It is in `out`, or in the cache."""
     return open_corpus(request, reporter, out).store(request.train_rows)

@@ -40,7 +40,7 @@ def _ids(values: list[Any], mask: object) -> list[int]:
 
 
 def document(row: object, column: str) -> Document | None:
-    """The document of a row, or of a bare value. None where there is nothing to train on."""
+    """Gives the document in a row or a bare value, or None if it has nothing to train on."""
     value, mask = row, None
     if isinstance(row, Mapping):
         value, mask = row[column if column in row else find_column(list(row), column)], row.get(MASK)

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from eftdist.errors import BadInput, Failure, gist
 from eftdist.reporter import Reporter
 
 Answer = TypeVar("Answer")
-Shard = Callable[[], Iterator[Document]]
+ShardReader = Callable[[], Iterator[Document]]
 
 C4 = "allenai/c4"
 # Naming the files spares `datasets` from listing the 100 other configurations, which the hub rate-limits.
@@ -31,21 +32,21 @@ _BUSY = (408, 429, 500, 502, 503, 504)
 
 
 def _response(error: BaseException | None) -> Any:
-    """The hub's answer behind an error, if it gave one."""
+    """Finds the HTTP response behind an error, if there was one."""
     while error is not None and getattr(error, "response", None) is None:
         error = error.__cause__
     return getattr(error, "response", None)
 
 
 def _asked_pause(error: Exception) -> int:
-    """The seconds in `Retry-After`, or until the hub's own `RateLimit` window ends."""
+    """Gives the seconds in `Retry-After`, or those until the hub's own `RateLimit` window ends."""
     headers = getattr(_response(error), "headers", {})
     asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
     asked = asked or re.search(r"\br=0; ?t=(\d+)", headers.get("RateLimit", ""))
     return int(asked[1]) if asked else 0
 
 
-def patiently(what: str, request: Callable[[], Answer], reporter: Reporter) -> Answer:
+def with_retries(what: str, request: Callable[[], Answer], reporter: Reporter) -> Answer:
     """Asks again for as long as the hub answers that it is busy, and no sooner than it says."""
     pauses, waited = iter(_RETRY_PAUSES), 0
     while True:
@@ -64,7 +65,7 @@ def patiently(what: str, request: Callable[[], Answer], reporter: Reporter) -> A
             waited += pause
 
 
-def _on_a_clock(what: str, question: Callable[[], Answer], reporter: Reporter) -> Answer:
+def _with_deadline(what: str, question: Callable[[], Answer], reporter: Reporter) -> Answer:
     """A client's timeout doesn't cover looking up the hub's name, which can hang where there is no network."""
     answers: queue.Queue[Any] = queue.Queue()
 
@@ -87,10 +88,10 @@ def _on_a_clock(what: str, question: Callable[[], Answer], reporter: Reporter) -
 
 
 def ask(what: str, question: Callable[[], Answer], reporter: Reporter | None = None) -> Answer:
-    """A first, small request, which tells at once where there is no network. The hub's clients retry for minutes."""
+    """Makes a first, small request, which fails at once with no network. The hub's own clients retry for minutes."""
     reporter = reporter or Reporter()
     try:
-        return patiently(what, partial(_on_a_clock, what, question, reporter), reporter)
+        return with_retries(what, partial(_with_deadline, what, question, reporter), reporter)
     except Failure:
         raise
     except Exception as error:
@@ -105,9 +106,23 @@ def ask(what: str, question: Callable[[], Answer], reporter: Reporter | None = N
 
 
 def explain(error: Exception) -> str:
-    """The hub's clients keep files of their own, which --cache-dir does not move."""
+    """Adds a hint to a failed write: the hub's clients have a cache of their own, which --cache-dir does not move."""
     unwritable = isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC)
     return gist(error) + (". Set HF_HOME to a folder that you can write to." if unwritable else "")
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """`disable_progress_bars` is itself a context manager only from huggingface_hub 1.14 on."""
+    from huggingface_hub import utils
+
+    were_shown = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()
 
 
 def latest_revision(name: str, reporter: Reporter) -> str:
@@ -129,7 +144,7 @@ def _texts(shard: Any, name: str, column: str) -> Iterator[Document]:
 
 
 def _read(split: Any, index: int, name: str, column: str, reporter: Reporter) -> Iterator[Document]:
-    """A shard's documents. After a dropped connection it opens the shard again and passes over those already given."""
+    """Yields a shard's documents. After a dropped connection it reopens the shard and skips those already given."""
     given, pauses = 0, iter(_RETRY_PAUSES)
     while True:
         try:
@@ -148,8 +163,10 @@ def _read(split: Any, index: int, name: str, column: str, reporter: Reporter) ->
             time.sleep(pause)
 
 
-def open_shards(name: str, revision: str, column: str, reporter: Reporter) -> tuple[list[Shard], list[Shard]]:
-    """The training and validation shards of `owner/name` or `owner/name:configuration`."""
+def open_shards(
+    name: str, revision: str, column: str, reporter: Reporter
+) -> tuple[list[ShardReader], list[ShardReader]]:
+    """Lists the training and validation shards of `owner/name` or `owner/name:configuration`."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -157,7 +174,7 @@ def open_shards(name: str, revision: str, column: str, reporter: Reporter) -> tu
     choice = {"data_files": _C4_FILES} if name == C4 else {"name": configuration or None}
     load = partial(datasets.load_dataset, repository, revision=revision, streaming=True, **choice)
     try:
-        splits = patiently(name, load, reporter)
+        splits = with_retries(name, load, reporter)
     except Failure:
         raise
     except Exception as error:
@@ -166,7 +183,7 @@ def open_shards(name: str, revision: str, column: str, reporter: Reporter) -> tu
     if "train" not in splits:
         raise BadInput(f"{name} has no train split; it has {', '.join(splits)}")
 
-    def shards(split: Any) -> list[Shard]:
+    def shards(split: Any) -> list[ShardReader]:
         return [partial(_read, split, index, name, column, reporter) for index in range(split.num_shards)]
 
     validation = next((splits[key] for key in ("validation", "valid", "val", "dev") if key in splits), None)

@@ -1,4 +1,4 @@
-"""The rows of each step, from several sources by weight, and going on from where a parent run stood."""
+"""Draws each step's rows from several sources by weight. A branch continues from its parent's position in each."""
 
 import heapq
 import math
@@ -23,7 +23,7 @@ Corpus = Prepared | Cached
 
 
 def lowest_terms(weights: Sequence[float] | None, sources: int) -> list[int]:
-    """So that 3,1 and 0.75,0.25 are one mixture. No weights are equal weights."""
+    """Reduces weights to the smallest integers, so that 3,1 and 0.75,0.25 are one mixture. None means equal weights."""
     weights = [1] * sources if weights is None else weights
     if len(weights) != sources:
         raise BadInput(f"--mix has {counted(len(weights), 'weight')}, and --data has {counted(sources, 'source')}")
@@ -34,8 +34,8 @@ def lowest_terms(weights: Sequence[float] | None, sources: int) -> list[int]:
     return [each // math.gcd(*whole) for each in whole]
 
 
-def deal(weights: Sequence[int], rows: int) -> list[int]:
-    """How many of the first `rows` rows each source gives.
+def rows_by_source(weights: Sequence[int], rows: int) -> list[int]:
+    """Counts how many of the first `rows` rows each source gives.
 
     The sources are the leaves of Huffman's tree, and each node splits its rows between its two children to the nearest
     row. So a count never falls as `rows` grows, and is within one row of its share for up to three sources, and within
@@ -65,18 +65,18 @@ class Ingredient:
     store: Store
     train: Rows
     validation: Rows
-    trail: Trail  # as the run starts, with the run's own window
-    share: float  # of the rows
-    taken: int  # rows, by this run alone
+    trail: Trail  # the position in this source at the run's start, with the run's own window
+    share: float  # its fraction of the run's rows
+    taken: int  # the rows that this run takes, without its ancestors'
 
     @property
     def epochs(self) -> float:
-        """At the run's end, with its ancestors' rows. Up to 1, it is of the rows prepared, and no row comes twice."""
+        """How often the run and its ancestors will have gone through the prepared rows. Up to 1, no row comes twice."""
         return (self.trail.fresh + self.trail.repeated + self.taken) / self.trail.end
 
 
 class Mixture:
-    """Stands in for `Rows`. An index counts through the sources' rows, laid one after another."""
+    """Has the interface of `Rows`, for several sources. An index counts through their rows, laid end to end."""
 
     def __init__(self, ingredients: list[Ingredient], start: Position, steps: int, batch_size: int, seed: int) -> None:
         self.ingredients, self.seq_len = ingredients, start.seq_len
@@ -88,18 +88,18 @@ class Mixture:
         return _taken(self._start, step, self._batch_size)
 
     def of_step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
-        """The indices of a step's global batch. A branch's steps count on from its parent's."""
+        """Gives the indices of a step's global batch. A branch's steps count on from its parent's."""
         if (batch_size, seed) != (self._batch_size, self._seed) or step <= self._start.step:
             raise ValueError("the mixture was made for another batch size or seed, or for later steps")
         spans = zip(self.ingredients, self._firsts, self._taken(step - 1), self._taken(step), strict=False)
         indices = np.concatenate([first + each.trail.ahead(np.arange(a, b), seed) for each, first, a, b in spans])
         if len(self.ingredients) == 1:
             return indices
-        # Ranks take every nth row, so rows in order of source give each its share. The turn moves the odd ones round.
+        # Ranks take every nth row, so rows sorted by source give each rank the same mix. Rolling rotates the remainder.
         return np.roll(indices, shuffled(np.zeros(1), batch_size, f"{seed}/step {step}")[0])
 
     def sources(self, indices: np.ndarray) -> np.ndarray:
-        """The number of each row's source."""
+        """Gives the number of each row's source."""
         return np.searchsorted(self._firsts, indices, side="right") - 1
 
     def _gather(
@@ -111,7 +111,7 @@ class Mixture:
         return [np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True)]
 
     def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's first token, within its source, and its length."""
+        """Gives each row's first token, within its source, and its length."""
         starts, lengths = self._gather(indices, Rows.spans)
         return starts, lengths
 
@@ -123,14 +123,14 @@ class Mixture:
         return self._gather(indices, lambda rows, own: [rows.document_numbers(own)])[0]
 
     def position(self, step: int) -> dict[str, Any]:
-        """Once `step` is done: what a checkpoint keeps, and a branch is given as its `parent`."""
+        """Gives the position in the data after `step`. A checkpoint keeps it, and a branch gets it as `parent`."""
         start = self._start
         moved = [trail.after(rows) for trail, rows in zip(start.trails, self._taken(step), strict=False)]
         dealt = start.dealt + (step - start.step) * self._batch_size
         return replace(start, step=step, trails=moved + start.trails[len(moved) :], dealt=dealt).as_json()
 
     def runs_out(self) -> list[int | None]:
-        """For each source, the first of this run's steps that takes a row which was trained on before, if any does."""
+        """Finds, for each source, the first step of this run that repeats a row, if any does."""
         steps = range(self._start.step + 1, self._steps + 1)
 
         def first_repeat(number: int, trail: Trail) -> int | None:
@@ -141,8 +141,8 @@ class Mixture:
 
 
 def _taken(start: Position, step: int, batch_size: int) -> list[int]:
-    """Each source's rows from the run's start to the end of `step`."""
-    before, now = (deal(start.weights, start.dealt + rows) for rows in (0, (step - start.step) * batch_size))
+    """Counts each source's rows from the run's start to the end of `step`."""
+    before, now = (rows_by_source(start.weights, start.dealt + rows) for rows in (0, (step - start.step) * batch_size))
     return [last - first for first, last in zip(before, now, strict=True)]
 
 
@@ -166,12 +166,12 @@ def _check_alike(corpora: list[Corpus], parent: Position | None) -> None:
 
 
 def _recognise(corpus: Corpus, trails: list[Trail], reporter: Reporter) -> Trail | None:
-    """The trail that an ancestor left in this source."""
+    """Finds an ancestor's position in this source, which is recognized by its rows and not by its name."""
     name, head = corpus.request.data, corpus.store(1).checksum("train", 1)
     likely = [trail for trail in trails if trail.head in (head, None)]
     for trail in sorted(likely, key=lambda trail: -trail.end):
         # A prepared folder that starts as the ancestor's rows do and is too short says so itself.
-        if (trail.head or corpus.can_cover(trail.end)) and trail.leads_through(corpus.store(trail.end)):
+        if (trail.head or corpus.can_cover(trail.end)) and trail.matches(corpus.store(trail.end)):
             return trail
     if any(trail.head or not corpus.can_cover(trail.end) for trail in likely):
         reporter.warn(f"{name} may be an earlier run's source, changed or cut short, so its rows may come again")
@@ -181,7 +181,7 @@ def _recognise(corpus: Corpus, trails: list[Trail], reporter: Reporter) -> Trail
 
 
 def _extended(corpus: Corpus, trail: Trail | None, rows: int, seed: int) -> tuple[Store, Trail]:
-    """With a window for as many of `rows` as the ancestors' windows have no fresh row for."""
+    """Prepares `rows` more rows, and adds a shuffle window for those that the ancestors' windows cannot supply."""
     trail = trail or Trail(None, "", [])
     known = trail.end if trail.windows else 0
     wanted = max(1, known, trail.fresh + rows)
@@ -195,7 +195,7 @@ def _extended(corpus: Corpus, trail: Trail | None, rows: int, seed: int) -> tupl
 def _check_distinct(ingredients: list[Ingredient]) -> None:
     for one, other in combinations(ingredients, 2):
         shorter, longer = sorted((one, other), key=lambda each: each.trail.end)
-        if one.store.key == other.store.key and shorter.trail.leads_through(longer.store):
+        if one.store.key == other.store.key and shorter.trail.matches(longer.store):
             raise BadInput(f"{one.name} and {other.name} are the same source. Name it once, and weigh it with --mix.")
 
 

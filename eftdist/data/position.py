@@ -21,10 +21,10 @@ from eftdist.errors import BadInput, gist
 
 @dataclass(frozen=True)
 class Trail:
-    """The way through one source, which is known by its rows' content."""
+    """A run's position in one source: its shuffle windows, and how many rows it has taken from them."""
 
     head: str | None  # the fingerprint of its first row, to find it cheaply; the first release kept none
-    fingerprint: str  # of all the rows in its windows
+    fingerprint: str  # the checksum of all the rows in its windows
     windows: list[list[int]]  # each one's end and seed
     fresh: int = 0  # rows taken for the first time
     repeated: int = 0
@@ -37,7 +37,7 @@ class Trail:
         fresh = min(rows, self.end - self.fresh)
         return replace(self, fresh=self.fresh + fresh, repeated=self.repeated + rows - fresh)
 
-    def first_pass(self, places: np.ndarray) -> np.ndarray:
+    def first_epoch(self, places: np.ndarray) -> np.ndarray:
         rows, start = np.empty_like(places), 0
         for number, (end, seed) in enumerate(self.windows):
             inside = (start <= places) & (places < end)
@@ -47,16 +47,16 @@ class Trail:
         return rows
 
     def ahead(self, offsets: np.ndarray, seed: int) -> np.ndarray:
-        """The rows that are taken `offsets` rows from here. Each later epoch has an order of its own."""
+        """Gives the rows that come `offsets` rows from here. Each later epoch has an order of its own."""
         places = self.fresh + offsets
         epochs, places = np.divmod(np.where(places < self.end, places, places + self.repeated), self.end)
         rows = np.empty_like(places)
         for epoch in np.unique(epochs):
             within = places[epochs == epoch]
-            rows[epochs == epoch] = shuffled(within, self.end, f"{seed}/{epoch}") if epoch else self.first_pass(within)
+            rows[epochs == epoch] = shuffled(within, self.end, f"{seed}/{epoch}") if epoch else self.first_epoch(within)
         return rows
 
-    def leads_through(self, store: Store) -> bool:
+    def matches(self, store: Store) -> bool:
         return store.rows("train") >= self.end and store.checksum("train", self.end) == self.fingerprint
 
 
@@ -66,8 +66,8 @@ class Position:
     seq_len: int
     pack: bool
     trails: list[Trail]  # the run's own sources in their order, and then those that only ancestors had
-    weights: list[int]  # of its own, in lowest terms
-    dealt: int  # rows, since the mixture last changed
+    weights: list[int]  # the weights of its own sources, in lowest terms
+    dealt: int  # the rows taken since the mixture last changed
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -91,7 +91,7 @@ class Position:
 def position_in_one_source(
     fingerprint: str, *, step: int, batch_size: int, seed: int, seq_len: int, pack: bool
 ) -> dict[str, Any]:
-    """For a checkpoint that holds no position. `fingerprint` is `Store.checksum` of the run's training rows."""
+    """Works out the position of a checkpoint that holds none. `fingerprint` is `Store.checksum` of its rows."""
     trail = Trail(None, fingerprint, [[int(fingerprint.partition(":")[0]), seed]])
     return Position(step, seq_len, pack, [trail.after(step * batch_size)], [1], step * batch_size).as_json()
 
@@ -101,12 +101,12 @@ def _stores_of(trail: Trail, position: Position, folders: list[Path]) -> Iterato
         with suppress(BadInput, OSError):  # not a token folder, or not a sound one
             store = Store.open(folder)
             alike = (store.seq_len, store.pack) == (position.seq_len, position.pack) and store.rows("train") > 0
-            if alike and trail.head in (None, store.checksum("train", 1)) and trail.leads_through(store):
+            if alike and trail.head in (None, store.checksum("train", 1)) and trail.matches(store):
                 yield store
 
 
 def trained_on(rows: Rows, position: Any, folders: Iterable[Path]) -> int:
-    """How many of `rows` hold a document that the run at `position`, or an ancestor, has trained on.
+    """Counts how many of `rows` hold a document that the run at `position`, or an ancestor, has trained on.
 
     Documents are compared token for token with the run's own, which are looked for in `folders`: cache entries and
     prepared folders. Nothing is tokenized, so a source whose tokens are gone adds nothing, and the count is a floor.
@@ -116,6 +116,6 @@ def trained_on(rows: Rows, position: Any, folders: Iterable[Path]) -> int:
     for trail in at.trails:
         if store := next(_stores_of(trail, at, folders), None):
             taken = np.zeros(trail.end, bool)
-            taken[trail.first_pass(np.arange(trail.fresh))] = True
+            taken[trail.first_epoch(np.arange(trail.fresh))] = True
             seen |= shared_rows(rows, Rows(store, "train", trail.end), taken)
     return int(seen.sum())

@@ -10,10 +10,10 @@ from eftdist.data.store import Store
 
 
 def shuffled(positions: np.ndarray, count: int, key: str) -> np.ndarray:
-    """Where a permutation of range(count) sends `positions`.
+    """Applies a permutation of range(count), seeded by `key`, to `positions`.
 
-    It is a Feistel network, so it takes no memory, costs the same at any step, and doesn't hang on the stream of a
-    library's generator. A value that lands past `count` goes through again.
+    It is a Feistel network, so it takes no memory, costs the same at any step, and doesn't depend on a
+    library's random generator. A value that lands past `count` goes through again.
     """
     half = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
     mask = np.uint64(2 ** int(half) - 1)
@@ -46,14 +46,14 @@ class Rows:
         return Rows, self._made_from
 
     def of_step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
-        """The indices of a step's global batch. Steps count from 1, and each epoch has an order of its own."""
+        """Gives the indices of a step's global batch. Steps count from 1, and each epoch has an order of its own."""
         epochs, positions = np.divmod(np.arange((step - 1) * batch_size, step * batch_size), self.count)
         return np.concatenate(
             [shuffled(positions[epochs == epoch], self.count, f"{seed}/{epoch}") for epoch in np.unique(epochs)]
         )
 
     def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's first token and its length. Padding is known by length, since a document may spell any id."""
+        """Gives each row's first token and its length. Only the length tells padding, since text may hold any id."""
         if self._pack:
             starts = indices * self.seq_len
             return starts, np.minimum(self.seq_len, len(self._tokens) - starts)
@@ -61,7 +61,7 @@ class Rows:
         return starts, self._ends[indices] - starts
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Ids as [rows, seq_len], padded with zeros, and each row's length."""
+        """Gives the ids as [rows, seq_len], padded with zeros, and each row's length."""
         starts, lengths = self.spans(indices)
         ids = np.zeros((len(indices), self.seq_len), np.int64)
         for row, start, length in zip(ids, starts, lengths, strict=True):
@@ -69,14 +69,14 @@ class Rows:
         return ids, lengths
 
     def document_numbers(self, indices: np.ndarray) -> np.ndarray:
-        """[rows, seq_len]: which of its row's documents each position is in, from 0. Padding counts as one more."""
+        """Numbers each position's document within its row, from 0, as [rows, seq_len]. Padding counts as one more."""
         starts, lengths = self.spans(indices)
         positions = starts[:, None] + np.minimum(np.arange(self.seq_len), lengths[:, None])
         documents = np.asarray(np.searchsorted(self._ends, positions, side="right"))
         return documents - documents[:, :1]
 
     def _documents(self, longest: int) -> "_Documents":
-        """Those that the rows are made of, each cut to `longest` tokens."""
+        """Gives the documents that the rows are made of, each cut to `longest` tokens."""
         last_token = int(np.add(*self.spans(np.array([self.count - 1])))[0])
         ends = np.asarray(self._ends[: np.searchsorted(self._ends, last_token) + 1])
         starts = np.concatenate([[0], ends[:-1]])
@@ -95,7 +95,7 @@ class _Documents:
     last_rows: np.ndarray
 
     def sketches(self) -> np.ndarray:
-        """Equal for equal documents, and seldom for others."""
+        """Gives a cheap hash of each document, from its length and five of its tokens."""
         sketches = self.lengths.copy()
         for fifth in range(5):
             sketches = sketches * 1_000_003 + self.tokens[self.starts + self.lengths * fifth // 5]
@@ -106,7 +106,7 @@ class _Documents:
 
 
 def shared_rows(rows: Rows, others: Rows, chosen: np.ndarray) -> np.ndarray:
-    """Which of `rows` hold a document that is also in one of the `chosen` of `others`. Both are masks."""
+    """Marks those of `rows` that share a document with the rows of `others` that the mask `chosen` selects."""
     longest = min([MAX_DOCUMENT, *(each.seq_len for each in (rows, others) if not each._pack)])
     ours, theirs = rows._documents(longest), others._documents(longest)
     before = np.concatenate([[0], np.cumsum(chosen)])

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,9 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not path.parent.exists() and not (file_format(path) or is_archive(path))
 
 
+@cache
 def _builtin() -> list[str]:
-    """Python's language reference, in documents of a few paragraphs. Topics repeat each other, so drop repeats."""
+    """Cuts Python's language reference into documents of a few paragraphs. Topics overlap, so repeats are dropped."""
     from pydoc_data.topics import topics
 
     paragraphs = (" ".join(paragraph.split()) for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
@@ -62,20 +63,23 @@ def _builtin() -> list[str]:
     return [text for text in documents if text]
 
 
-def _manner(file: File, txt_documents: str, reading: int) -> list[Any]:
-    """What, beside the bytes on the disk, decides a file's documents. It is empty where the two readings agree, so
-    that just those sources keep the tokens that the first release cached."""
+def _reading_options(file: File, txt_documents: str, reading: int) -> list[Any]:
+    """Lists what decides a file's documents beside its bytes, for the cache's key. It is empty where all versions of
+    `reading` agree, so that those sources keep the tokens that the first release cached."""
     suffix = suffix_of(file)
-    manner: list[Any] = [file.member.filename] if file.member else []
+    options: list[Any] = [file.member.filename] if file.member else []
     if reading > 1 and suffix in (".csv", ".tsv"):
-        manner.append(reading)
+        options.append(reading)
     if reading > 1 and suffix == ".txt" and txt_documents != "line":
-        manner.append(txt_documents)
-    return manner
+        options.append(txt_documents)
+    return options
 
 
 def _outline(files: list[File], txt_documents: str, reading: int) -> list[Any]:
-    outline: list[Any] = [(file_format(file.name), file.size, *_manner(file, txt_documents, reading)) for file in files]
+    """Identifies files cheaply, by their formats, their sizes and the first one's first megabyte."""
+    outline: list[Any] = [
+        (file_format(file.name), file.size, *_reading_options(file, txt_documents, reading)) for file in files
+    ]
     for file in files[:1]:
         try:
             with file.path.open("rb") as stream:

@@ -25,7 +25,9 @@ def _damaged(path: Path) -> BadInput:
 
 
 @dataclass
-class Split:
+class StoredSplit:
+    """How much of the training or validation data a store holds, and where reading continues."""
+
     documents: int = 0
     tokens: int = 0
     complete: bool = False  # the source has no more
@@ -46,9 +48,11 @@ class Store:
     seq_len: int
     pack: bool
     dtype: str
-    revision: str | None = None  # of a hub's data set: the cache goes on with the one that it began with
+    revision: str | None = None  # for a hub's data set: the revision that the cache began with, and keeps to
     held_out: bool = False  # validation documents come out of the training parts
-    splits: dict[str, Split] = field(default_factory=lambda: {"train": Split(), "validation": Split()})
+    splits: dict[str, StoredSplit] = field(
+        default_factory=lambda: {"train": StoredSplit(), "validation": StoredSplit()}
+    )
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
@@ -58,7 +62,7 @@ class Store:
         manifest = read_versioned(path, FORMAT_VERSION)
         del manifest["format_version"]
         try:
-            splits = {name: Split(**manifest["splits"][name]) for name in ("train", "validation")}
+            splits = {name: StoredSplit(**manifest["splits"][name]) for name in ("train", "validation")}
             manifest["splits"] = splits
             store = cls(folder, **manifest)
             counted = all([each.documents, each.tokens] == [[0, 0], *each.segments][-1][:2] for each in splits.values())
@@ -90,7 +94,7 @@ class Store:
         return [(ends, _END, split.documents), (tokens, np.dtype(self.dtype), split.tokens)]
 
     def arrays(self, name: str) -> list[np.ndarray]:
-        """Each document's end, and the tokens. They are mapped, so they outlive the files' names."""
+        """Gives each document's end, and the tokens. They are memory-mapped, so deleting the files does no harm."""
         arrays: list[np.ndarray] = []
         for path, dtype, count in self._files(name):
             if count and (not path.exists() or path.stat().st_size < count * dtype.itemsize):
@@ -124,7 +128,7 @@ class Store:
         return crc
 
     def check(self, rows: dict[str, int]) -> None:
-        """As much of each split as is asked for, or as there is."""
+        """Verifies as much of each split as is asked for, or all of it if it is shorter."""
         for name, count in rows.items():
             self.checksum(name, min(count, self.rows(name)))
 

@@ -50,13 +50,13 @@ class Tokenizer:
         return digest([pipeline, self.end_token])
 
     def to_bytes(self, ids: Sequence[int]) -> bytes:
-        """The text of these ids, which for `bytes` need not be UTF-8: its decoder would lose all of it to one fault."""
+        """Decodes ids. `bytes` is decoded here, since its own decoder would lose a whole text to one invalid byte."""
         if self.size == 257 and self.pipeline.token_to_id("<0xFF>") == 255:
             return bytes(each for each in ids if each < 256)
         return self.pipeline.decode(ids).encode()
 
     def encode(self, documents: Sequence[Document], keep: int | None = None) -> list[list[int]]:
-        """Each document's ids, closed by the end token; or the first `keep` of those. This uses every core."""
+        """Gives each document's ids with the end token appended, or the first `keep` of those. It uses every core."""
         texts = {index: text for index, text in enumerate(documents) if isinstance(text, str)}
         rows = {index: ids for index, ids in enumerate(documents) if not isinstance(ids, str)}
         if keep:
@@ -67,7 +67,7 @@ class Tokenizer:
         return [(ids if ids[-1:] == [end] else [*ids, end])[:keep] for _, ids in sorted(rows.items())]
 
     def _openings(self, texts: dict[int, str], keep: int) -> dict[int, list[int]]:
-        """The first `keep` ids of those texts that are long enough to give them from their opening alone."""
+        """Gives the first `keep` ids of each text that is so long that only its opening needs tokenizing."""
         found: dict[int, list[int]] = {}
         length = 8 * (keep + 2 * _MARGIN)
         while texts := {index: text for index, text in texts.items() if index not in found and len(text) > 2 * length}:
@@ -98,7 +98,7 @@ class Tokenizer:
         return {token[at : at + 2] for token in self.pipeline.get_vocab() for at in range(len(token) - 1)}
 
     def files(self) -> dict[str, bytes]:
-        """As transformers loads them."""
+        """Gives the files from which transformers loads this tokenizer."""
         special = {"eos_token": self.end_token, "pad_token": self.end_token}
         inputs = {"model_input_names": ["input_ids", "attention_mask"]}
         config = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special, **inputs}, indent=1) + "\n"
@@ -110,7 +110,7 @@ class Tokenizer:
 
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
-    """What `Tokenizer.save` wrote, by name, for a run to hold: the folder may be gone when it next saves."""
+    """Reads the files that `Tokenizer.save` wrote."""
     return {name: (folder / name).read_bytes() for name in _FILES}
 
 
@@ -120,7 +120,7 @@ def copy_tokenizer(source: Path, target: Path) -> None:
 
 
 def saved_tokenizer(folder: Path) -> Tokenizer:
-    """One that `Tokenizer.save` wrote."""
+    """Loads a tokenizer that `Tokenizer.save` wrote."""
     try:
         pipeline, config = ((folder / name).read_text(encoding="utf-8") for name in _FILES)
         return Tokenizer(tokenizers.Tokenizer.from_str(pipeline), json.loads(config)["eos_token"])
@@ -139,7 +139,7 @@ def _bytes() -> Tokenizer:
 
 def _download(name: str, wanted: list[str], reporter: Reporter) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
+    from huggingface_hub.utils import filter_repo_objects
 
     cached = try_to_load_from_cache(name, _FILES[0])
     if isinstance(cached, str):
@@ -153,12 +153,14 @@ def _download(name: str, wanted: list[str], reporter: Reporter) -> Path:
     )
     if not files:
         raise BadInput(f"{name} has no tokenizer files")
-    with disable_progress_bars():
-        return [Path(hub.patiently(what, partial(hf_hub_download, name, file), reporter)) for file in files][-1].parent
+    with hub.no_progress_bars():
+        return [Path(hub.with_retries(what, partial(hf_hub_download, name, file), reporter)) for file in files][
+            -1
+        ].parent
 
 
 def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
-    """`t5`, `bytes`, a folder, a tokenizer.json, or a model's id on the hub."""
+    """`name` is `t5`, `bytes`, a folder, a tokenizer.json, or a model's id on the hub."""
     if name == "bytes":
         return _bytes()
     path = Path(name)
@@ -174,7 +176,7 @@ def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
             from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
             folder = path if path.is_dir() else path.parent
-            # As ours are saved. Beside a qwen2 model, AutoTokenizer would take it for Qwen's all the same.
+            # Ours are saved with this class, which AutoTokenizer would overrule beside a qwen2 model.
             plain = get_tokenizer_config(folder).get("tokenizer_class") == "PreTrainedTokenizerFast"
             kind = PreTrainedTokenizerFast if plain else AutoTokenizer
             loaded = kind.from_pretrained(folder, trust_remote_code=False)

@@ -19,7 +19,7 @@ _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 
 
 def _special_float(value: dict[str, Any]) -> Any:
-    """As transformers writes infinity in JSON."""
+    """Reads infinity in the form in which transformers writes it to JSON."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
@@ -33,7 +33,7 @@ def _refusal(config: Any, seq_len: int) -> str | None:
     if any("expert" in name for name, _ in skeleton(config).named_parameters()):
         return "is a mixture of experts, and eftdist trains dense models only"
     if seq_len > (positions := position_limit(config) or seq_len) and not getattr(config, "rope_parameters", None):
-        return f"has a table of {positions:,} positions, too few for --seq-len {seq_len:,}"
+        return f"has embeddings for {positions:,} positions, too few for --seq-len {seq_len:,}"
     return None
 
 
@@ -42,7 +42,7 @@ def position_limit(config: Any) -> int | None:
 
 
 def make_config(shape: Shape, vocabulary: int, seq_len: int, token_ids: TokenIds) -> Any:
-    """Checked by building the model without its weights."""
+    """Makes transformers' config, and checks it by building the model on the meta device."""
     kind = model_type(shape)
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         if kind in CONFIG_MAPPING:
@@ -66,7 +66,7 @@ def make_config(shape: Shape, vocabulary: int, seq_len: int, token_ids: TokenIds
 
 
 def token_ids_in(saved: dict[str, Any]) -> TokenIds:
-    """Of a config.json. Old ones give ids that are no token, such as a pad of -1."""
+    """Reads the special token ids of a config.json. Ids that are no token, such as an old pad of -1, are dropped."""
 
     def is_token(value: Any) -> bool:
         return isinstance(value, int) and 0 <= value < saved.get("vocab_size", 0)
@@ -76,7 +76,7 @@ def token_ids_in(saved: dict[str, Any]) -> TokenIds:
 
 
 def model_class(config: Any) -> Any:
-    """Always transformers' own, whatever else a config names."""
+    """Gives transformers' own class, never one that a config names."""
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
@@ -85,7 +85,7 @@ def dropout_keys(config: Any) -> list[str]:
 
 
 def without_dropout(config: Any) -> Any:
-    """Its masks would differ with the ranks, the passes and each resume, on which no result may depend."""
+    """Turns dropout off. Its masks would make the result depend on the ranks, the micro-batches and each resume."""
     config = copy.deepcopy(config)
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         part.update(dict.fromkeys(dropout_keys(part), 0.0))
@@ -99,7 +99,7 @@ def skeleton(config: Any) -> Any:
 
 @torch.no_grad()
 def empty_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """Of the fast path's architectures, with its weights unset."""
+    """Builds one of the fast path's architectures, with uninitialized weights."""
     model = skeleton(config).to(dtype).to_empty(device=device)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
@@ -108,8 +108,8 @@ def empty_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 @torch.no_grad()
-def _drawn(model: Any, seed: int) -> Any:
-    """In float32 on the host, a tensor at a time: a seed gives the same start on any device, in any precision."""
+def _initialized(model: Any, seed: int) -> Any:
+    """Draws each tensor in float32 on the host, so that a seed gives the same start on any device and precision."""
     generator = torch.Generator().manual_seed(seed)
     for name, param in model.named_parameters():
         if param.ndim > 1:
@@ -121,7 +121,7 @@ def _drawn(model: Any, seed: int) -> Any:
 
 def build_model(config: Any, dtype: torch.dtype, device: torch.device, seed: int) -> Any:
     if config.model_type in FAST:
-        return _drawn(empty_model(config, dtype, device), seed)
+        return _initialized(empty_model(config, dtype, device), seed)
     with torch.random.fork_rng(devices=[]):  # each architecture has its own way to draw weights and fill buffers
         torch.default_generator.manual_seed(seed)
         model = model_class(config)._from_config(without_dropout(config), dtype=dtype)
@@ -130,7 +130,7 @@ def build_model(config: Any, dtype: torch.dtype, device: torch.device, seed: int
 
 @torch.no_grad()
 def made_ready(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A model that takes transformers' own forward pass: on its device, and tried on a few tokens."""
+    """Moves a model that has no fast path to its device, and checks on a few tokens that it is causal."""
     for param in model.parameters():  # some are float32 whatever was asked for. Buffers stay as they are.
         param.data = param.data.to(dtype)
     for module in model.modules():
@@ -138,7 +138,7 @@ def made_ready(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
             module.p = 0.0
     model.to(device).train()
 
-    def sways(changed: int, watched: slice, **inputs: Any) -> bool:
+    def influences(changed: int, watched: slice, **inputs: Any) -> bool:
         rows = torch.arange(2, 8, device=device).repeat(2, 1)
         rows[1, changed] = 9
         one, other = (model(input_ids=row[None], use_cache=False, **inputs).logits[0, watched] for row in rows)
@@ -146,9 +146,9 @@ def made_ready(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
 
     kind, two_documents = model.config.model_type, torch.arange(6, device=device)[None] % 3
     try:
-        looks_ahead = sways(5, slice(0, 5))
+        looks_ahead = influences(5, slice(0, 5))
         takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-        model.mixes_documents = not takes_positions or sways(1, slice(3, 6), position_ids=two_documents)
+        model.mixes_documents = not takes_positions or influences(1, slice(3, 6), position_ids=two_documents)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # transformers raises many kinds

@@ -18,7 +18,7 @@ class MicroBatch(NamedTuple):
         return self.ids.view(-1)[self.places + 1]
 
     def positions(self) -> Tensor:
-        """[1, width], from the start of the row; or [rows, width], from the start of each document."""
+        """Gives position ids: [1, width] from the start of the row, or [rows, width] from that of each document."""
         index = torch.arange(self.ids.shape[1], device=self.ids.device)[None]
         if self.documents is None:
             return index
@@ -33,5 +33,5 @@ class MicroBatch(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     micro_batches: list[MicroBatch]  # this rank's
-    tokens: int  # real ones, over all ranks
-    targets: int  # over the ranks that sum their gradients: what the summed loss is divided by
+    tokens: int  # the tokens of all ranks, without padding
+    targets: int  # the tokens predicted by the ranks that sum their gradients; the summed loss is divided by it

@@ -16,16 +16,15 @@ WHOLE = (*ALL_BUT_WEIGHTS, "model.safetensors", "model-*.safetensors")
 
 
 def hub_id(path: str | Path) -> str | None:
-    """The `owner/name` that a path stands for, if no folder `owner` is in the working directory."""
+    """Gives the `owner/name` that a path stands for, if no folder `owner` is in the working directory."""
     name = os.path.relpath(path)
     return name if is_hub_id(name) and ":" not in name else None
 
 
 @cache
 def download(name: str, files: tuple[str, ...]) -> Path:
-    """The folder of the newest revision or, where the hub does not answer, of the one that was downloaded before."""
+    """Gives the folder of the newest revision or, if the hub does not answer, of the one downloaded before."""
     from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars
 
     what = f"the model {name}"
     try:
@@ -36,8 +35,8 @@ def download(name: str, files: tuple[str, ...]) -> Path:
         raise BadInput(str(error).replace(hub.OFFLINE_WAYS, "Offline, name a local folder.")) from error
     fetch = partial(snapshot_download, name, allow_patterns=list(files), ignore_patterns=["*/*"])
     try:
-        with disable_progress_bars():
-            folder = Path(str(hub.patiently(what, fetch, Reporter())))
+        with hub.no_progress_bars():
+            folder = Path(str(hub.with_retries(what, fetch, Reporter())))
     except Failure:
         raise
     except Exception as error:  # the hub's client has no common class for a failed download

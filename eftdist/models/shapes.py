@@ -23,7 +23,7 @@ _MAX_SIZE = 2**20
 _WIDTH_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
-# What could name code to fetch and run; what follows from the run's tokenizer and precision; what computes nothing.
+# Keys that could name code to fetch and run, that follow from the tokenizer and precision, or that compute nothing.
 _LEFT_OUT = re.compile(
     r"_(?!_float__).*|auto_map|custom_pipelines|.*_implementation|transformers.*|quantization_config"
     r"|vocab_size|(bos|eos|pad)_token_id|tokenizer_class|(torch_)?dtype"
@@ -38,7 +38,7 @@ def _size(value: Any) -> int:
 
 
 def _typed(value: Any) -> Any:
-    """Numbers and switches again, where a YAML file gave their text."""
+    """Restores numbers and booleans, which our YAML loader leaves as text."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items() if not _LEFT_OUT.fullmatch(str(key))}
     if isinstance(value, list):
@@ -54,7 +54,7 @@ _KEYS: dict[str, Any] = (
     | dict.fromkeys(("rms_norm_eps", "rope_theta", "initializer_range"), parse_number)
     | dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), parse_switch)
     | {"max_position_embeddings": parse_count, "hidden_act": str, "rope_scaling": _typed, "rope_parameters": _typed}
-    | {"attention_dropout": parse_number}
+    | {"attention_dropout": parse_number, "original_max_position_embeddings": parse_count}
 )
 
 
@@ -99,7 +99,7 @@ def _checked(config: dict[str, Any], source: object) -> Shape:
 
 
 def find_model(model: str | dict[str, Any]) -> str | Shape:
-    """A preset's name, or a checked shape. config.yaml holds this, and so needs no other file, nor the hub."""
+    """Gives a preset's name, or a checked shape. config.yaml holds this, and so needs no other file, nor the hub."""
     if isinstance(model, dict):
         return _checked(model, "model")
     presets, name, path = shipped("models.yaml"), model.strip().lower().replace("_", "-"), Path(model)

@@ -14,12 +14,12 @@ _TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "c
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:
-    """Of a token folder or a checkpoint."""
+    """Reads the side files of a token folder or a checkpoint."""
     return {name: (folder / name).read_bytes() for name in (*TOKENIZER_FILES, GENERATION) if (folder / name).is_file()}
 
 
 def _tokenizer_settings(source: Path) -> dict[str, Any]:
-    """From whichever files the source keeps them in, as keys of tokenizer_config.json."""
+    """Collects the source's tokenizer settings, from whichever files hold them, as keys of tokenizer_config.json."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -33,7 +33,7 @@ def _tokenizer_settings(source: Path) -> dict[str, Any]:
 
 
 def inherit(own: dict[str, bytes], source: Path) -> dict[str, bytes]:
-    """The run's own tokenizer files, with what a source that has the same tokenizer adds to them."""
+    """Adds to the run's own tokenizer files what a source model with the same tokenizer has beside them."""
     try:
         config = json.loads(own[TOKENIZER_FILES[1]]) | _tokenizer_settings(source)
     except Exception as error:  # transformers raises many kinds

@@ -1,4 +1,4 @@
-"""All that the rest of eftdist knows of a model."""
+"""`ModelSpec`, through which a run builds, sizes, trains and saves any architecture."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ Loss = Callable[[MicroBatch], Tensor]  # summed over the micro-batch's real toke
 class Role(StrEnum):
     """What a parameter is for, in the order in which the forward pass first needs each."""
 
-    EMBEDDING = "embeddings"  # a table of positions and a tied head too
+    EMBEDDING = "embeddings"  # position embeddings and a tied output head too
     VECTOR = "norms"  # gains, biases, and whatever else is no layer's matrix
     HIDDEN = "hidden"
     HEAD = "head"
@@ -37,17 +37,17 @@ class ModelSpec:
     shape: Shape
     seq_len: int
     config: Any  # transformers'
-    # Those of the built model that belong in its file. Training leaves them alone, so engines know nothing of them.
+    # The built model's buffers that belong in its file. Training leaves them alone, so engines know nothing of them.
     _buffers: dict[str, Tensor] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def fast(self) -> bool:
-        """Whether `loss` is our own pass, and not transformers'."""
+        """Whether `loss` runs our own forward pass, and not transformers'."""
         return self.config.model_type in shapes.FAST
 
     @property
     def has_dropout(self) -> bool:
-        """In its config. It is off in every pass here."""
+        """Whether the config asks for dropout, which eftdist always turns off."""
         return bool(architectures.dropout_keys(self.config))
 
     @property
@@ -76,12 +76,12 @@ class ModelSpec:
 
     @property
     def body_parameters(self) -> int:
-        """Outside the tables."""
+        """The number of parameters outside the embeddings and the output head."""
         return self.parameters_by_role[Role.HIDDEN] + self.parameters_by_role[Role.VECTOR]
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward, as PaLM counts them for MFU: 6 a multiplied weight, and attention's products."""
+        """The FLOPs of forward and backward, as PaLM counts them for MFU: 6 for each weight, plus attention's."""
         attention = 12 * self.config.num_hidden_layers * self.hidden_size * self.seq_len
         return 6 * (self.body_parameters + self.vocabulary * self.hidden_size) + attention
 
@@ -121,7 +121,7 @@ class ModelSpec:
         weights.check_weights(self.config, folder)
 
     def write(self, folder: Path, tensors: dict[str, Tensor], side_files: dict[str, bytes]) -> list[str]:
-        """A folder that `from_pretrained` opens. Gives the names of its files."""
+        """Writes a folder that `from_pretrained` opens, and gives the names of its files."""
         return weights.write_model(folder, tensors | self._buffers, self.config, side_files)
 
     def activation_bytes(self, each: Pass) -> float:
@@ -142,5 +142,5 @@ def _preset_body_size(name: str) -> int:
 
 
 def body_size(model: str | Shape) -> int:
-    """The parameters outside the tables, by which a model's nearest preset is found."""
+    """Counts the parameters outside the embeddings and the output head, by which the nearest preset is found."""
     return _preset_body_size(model) if isinstance(model, str) else model_spec(model, 128, 0).body_parameters

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from eftdist.errors import BadInput, gist
 from eftdist.models.architectures import empty_model, made_ready, model_class, skeleton, without_dropout
 from eftdist.models.shapes import FAST
+from eftdist.tensor_files import save_tensors
 
 WEIGHTS = "model.safetensors"
 
@@ -28,7 +28,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def check_weights(config: Any, folder: Path) -> None:
-    """That the folder has every tensor of this model, in its shape. Only the files' headers are read."""
+    """Checks that the folder has every tensor of this model, in its shape. Only the files' headers are read."""
     found: dict[str, list[int]] = {}
     try:
         for path in _weight_files(folder):
@@ -39,14 +39,13 @@ def check_weights(config: Any, folder: Path) -> None:
     model = skeleton(config)
     for name, param in model.named_parameters():
         shape = found.get(name, "missing")
-        if (
-            config.model_type not in FAST
-        ):  # transformers renames some as it loads, and only then can tell what is missing
+        # transformers renames some tensors as it loads, and only then can tell what is missing.
+        if config.model_type not in FAST:
             shape = found.get(name, found.get(name.removeprefix(f"{model.base_model_prefix}."), list(param.shape)))
         if shape != list(param.shape):
             raise BadInput(
                 f"{folder} has {name} as {shape}; this model needs {list(param.shape)}. "
-                "A fork takes its source's shape unless --model, or a config file, gives another."
+                "--fork-from takes its source's shape unless --model, or a config file, gives another."
             )
 
 
@@ -93,13 +92,3 @@ def write_model(folder: Path, weights: dict[str, Tensor], config: Any, side_file
         (folder / name).write_bytes(content)
     save_tensors(weights, folder / WEIGHTS)
     return ["config.json", *side_files, WEIGHTS]
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    # Views of one flat buffer don't overlap, but safetensors refuses them unless each seems to own its memory.
-    separate = {name: torch.from_dlpack(tensor.detach().cpu()) for name, tensor in tensors.items()}
-    try:
-        save_file(separate, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(gist(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-# A rule has one colour in every report. Rules of one's own take the spare ones.
+# An optimizer has one colour in every report. Users' own optimizers take the spare ones.
 _COLOURS = {
     "eftom": "#1f77b4", "adamw": "#d62728", "muon": "#2ca02c", "eft": "#17becf", "peftom": "#9467bd",
     "signum": "#ff7f0e", "signsgd": "#bcbd22", "lion": "#8c564b", "adabelief": "#e377c2", "fxts": "#0b5d4e",
@@ -37,7 +37,7 @@ class Curve:
     spread: list[float] | None = None  # ± at each point
 
     def points(self, most: int) -> tuple[list[float], list[float]]:
-        """A long curve as the means of at most this many windows."""
+        """Shortens a long curve to the means of at most `most` windows."""
         width = -(-len(self.x) // most)
         if width == 1 or self.kind in ("joined", "diverged"):
             return self.x, self.y
@@ -74,12 +74,12 @@ class Chart:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Rows and columns, with no cell left over."""
+        """The rows and columns in which the panels are laid out, with no cell left over."""
         return (2, 2) if len(self.panels) == 4 else (1, len(self.panels))
 
 
 def series_by_rule(labels: list[str], rules: list[str], most_shown: int) -> list[Series]:
-    """Given best first. A rule's best is solid and its others are dashed and fainter, or hidden if there are many."""
+    """Styles runs that come best first. Each optimizer's best is solid; its others are dashed, or hidden if many."""
     own = sorted(set(rules) - _COLOURS.keys())
     colours = _COLOURS | {rule: _SPARE_COLOURS[index % len(_SPARE_COLOURS)] for index, rule in enumerate(own)}
     seen: Counter[str] = Counter()

@@ -12,7 +12,7 @@ from eftdist.models.shapes import model_label
 from eftdist.report.runs import Run
 
 TABLES = {"val_loss": "Validation loss", "loss": "Training loss, of that step's batch"}
-# These tell a run apart only from runs of the same rule, or of the same exchange.
+# These tell a run apart only from runs of the same optimizer, or of the same exchange.
 _RULES_OWN = ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
 _OWNERS = dict.fromkeys((*_RULES_OWN, "rest_opt", "rest_lr"), "opt")
 _OWNERS |= dict.fromkeys(("sync_every", "outer_lr", "outer_beta"), "exchange")
@@ -60,7 +60,7 @@ def key(settings: dict[str, Any]) -> str:
 
 
 def is_default_warmup(name: str, settings: dict[str, Any]) -> bool:
-    """It then differs only because the steps do."""
+    """A default warm-up differs between runs only because their steps do."""
     return name == "warmup" and settings[name] == settings["steps"] // 10
 
 
@@ -80,7 +80,7 @@ def _shown(name: str, value: Any) -> str:
 
 
 def labels(runs: list[Run], ignored: frozenset[str] = frozenset()) -> list[str]:
-    """For each run, its rule and the settings that tell it from the others; and its name, where those do not."""
+    """Labels each run by its optimizer and the settings that tell it from the others, or else by its name too."""
 
     def peers(run: Run, name: str) -> tuple[str, Any]:
         return name, run.settings.get(_OWNERS.get(name, ""))
@@ -103,7 +103,7 @@ def labels(runs: list[Run], ignored: frozenset[str] = frozenset()) -> list[str]:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    """Best first."""
+    """Groups runs that differ in their seed alone, and sorts the groups best first."""
     seeds = defaultdict(list)
     for run in runs:
         seeds[key(run.settings)].append(run)
@@ -112,7 +112,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 
 def mismatches(runs: list[Run]) -> list[str]:
-    """Why these runs' losses may not be comparable."""
+    """Lists the reasons why these runs' losses may not be comparable."""
     warnings = []
     for name, what in (
         ("tokenizer", "tokenizers"),
@@ -133,7 +133,7 @@ def _status(run: Run) -> str:
 
 
 def marks(groups: list[Group]) -> list[int]:
-    """The checkpoints that any run has reached or the paper gives, and each run's last step."""
+    """Gives the table's steps: the `--eval-at` steps that any run or the paper has, and each run's last."""
     summaries = [run.summary for group in groups for run in group.runs]
     steps = {int(step) for summary in summaries for step in (*summary["losses"], *summary["published"])}
     return sorted(steps | {summary["identity"]["steps"] for summary in summaries})
@@ -142,7 +142,7 @@ def marks(groups: list[Group]) -> list[int]:
 def loss_table(groups: list[Group], name: str) -> tuple[list[str], list[list[str]]]:
     """`name` is val_loss or loss. A cell is the mean over seeds ± their standard deviation."""
     steps = marks(groups)
-    header = ["rule", *(f"step {step:,}" for step in steps), "seeds", "runs"]
+    header = ["optimizer", *(f"step {step:,}" for step in steps), "seeds", "runs"]
     rows = []
     for group in groups:
         # The first stands for the rest, unless they have something to say.

@@ -15,7 +15,8 @@ def _numbers(group: Group) -> dict[str, float]:
 
 
 def _families(groups: list[Group]) -> list[list[Group]]:
-    """The groups that differ in numbers alone, such as the rate. Rows go by name: how many follows from the numbers."""
+    """Collects groups that differ in numbers alone, such as the learning rate. Data is compared by name, since its
+    fingerprint changes with the number of steps."""
     families = defaultdict(list)
     for group in groups:
         rows = {name: _names(group.runs[0].identity.get(name)) for name in ("train_rows", "validation_rows")}
@@ -36,7 +37,7 @@ def _swept(name: str, family: list[Group]) -> bool:
 
 
 def edges(groups: list[Group]) -> dict[str, list[str]]:
-    """Where the best value of a swept number is its lowest or highest, within each choice of the other settings.
+    """Warns where the best value of a swept number is its lowest or highest, within each choice of the other settings.
 
     Gives the warnings by the label of the best group. A value counts as tried as soon as its run has started.
     """
@@ -57,7 +58,7 @@ def edges(groups: list[Group]) -> dict[str, list[str]]:
 
 
 def by_rate(groups: list[Group]) -> dict[str, list[Group]]:
-    """By label, the groups that have ended and differ in their rate alone, from the lowest rate. Best line first."""
+    """Collects finished groups that differ in their learning rate alone, by label and from the lowest rate up."""
     lines = defaultdict(list)
     for group in (group for group in groups if group.finals):
         lines[key(group.settings | {"lr": None})].append(group)

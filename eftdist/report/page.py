@@ -31,7 +31,7 @@ _BUTTONS = ["zoom2d", "pan2d", "autoScale2d", "resetScale2d", "toImage"]
 
 
 def _text(text: str) -> str:
-    """For the page, and for plotly, which reads tags and these three entities in its labels."""
+    """Escapes text for the page, and for plotly, which reads tags and these three entities in its labels."""
     return html.escape(printable(text), quote=False)
 
 

@@ -27,13 +27,13 @@ _MEASURES = {
     "update_norm": "norm of the update",
     "residual": "norm of what is yet to be sent",
 }
-_END_COLOURS = ("#d62728", "#ff7f0e", "#e377c2", "#8c564b")  # for tables and the last norm; blocks go by depth
+_END_COLOURS = ("#d62728", "#ff7f0e", "#e377c2", "#8c564b")  # for embeddings, head and last norm; blocks go by depth
 
 Record = dict[str, Any]
 
 
 def _mean_curve(group: Group, x: str, read: Callable[[Record], float | None]) -> tuple[list[float], list[float]]:
-    """The mean over the seeds that have each step."""
+    """Averages each step over the seeds that have it."""
     by_step = defaultdict(list)
     for record in (record for run in group.runs for record in run.metrics):
         if record.get(x) is not None and (y := read(record)) is not None:
@@ -44,14 +44,14 @@ def _mean_curve(group: Group, x: str, read: Callable[[Record], float | None]) ->
 
 
 def _series(labels: list[str], rules: list[str]) -> tuple[list[Series | None], str]:
-    """None for those past the limit, and what the caption must say."""
+    """Gives each label's series, or None past the limit, and a note for the caption."""
     series = series_by_rule(labels, rules, MOST_SHOWN)
-    note = "" if all(each.shown for each in series) else " Only each rule's best is shown."
+    note = "" if all(each.shown for each in series) else " Only each optimizer's best is shown."
     return [each if each.shown or index < MOST_SERIES else None for index, each in enumerate(series)], note
 
 
 def _ceiling(groups: list[Group]) -> float:
-    """A run that blew up past this must not flatten the others."""
+    """Gives the top of the loss axis, so that a run that blew up does not flatten the others."""
     firsts = [next((r["loss"] for r in run.metrics if r["loss"]), 0) for group in groups for run in group.runs]
     return 1.1 * max(firsts) or math.inf
 
@@ -80,7 +80,7 @@ def loss_curves(groups: list[Group]) -> Chart:
 
 
 def loss_by_rate(groups: list[Group]) -> Chart:
-    """It has no panel unless some rule has ended at two rates."""
+    """The chart has no panel unless some optimizer has finished at two learning rates."""
     lines = by_rate(groups)
     series, note = _series(list(lines), [line[0].rule for line in lines.values()])
     caption = f"The last validation loss, as the mean over seeds ± their standard deviation.{note}"
@@ -117,9 +117,9 @@ def _why_no_prediction(settings: dict[str, Any]) -> str | None:
     """√(2ηλ) balances decay against steps at right angles to the weights, which only the plain gradient gives. Under
     SGD, coupled and decoupled decay are the same step."""
     if settings["rule"] != "sgd":
-        return "it holds only where the rule is plain SGD"
+        return "it holds only where the optimizer is plain SGD"
     if "rest_opt" in settings:
-        return "it needs one rule and one rate for the whole of a layer"
+        return "it needs one optimizer and one rate for the whole of a layer"
     if not settings.get("weight_decay"):
         return "it needs weight decay"
     if not is_exact(settings["exchange"]):
@@ -167,7 +167,7 @@ def _layer_curve(group: Group, layer: Series, measure: str) -> Curve:
 
 
 def layer_charts(groups: list[Group]) -> list[Chart]:
-    """One for each group with diagnostics; of many, for each rule's best."""
+    """Makes a chart for each group with diagnostics or, if there are many, for each optimizer's best."""
     measured = [group for group in groups if _layers(group)]
     chosen = measured
     if len(measured) > MOST_LAYER_CHARTS:
@@ -180,7 +180,7 @@ def layer_charts(groups: list[Group]) -> list[Chart]:
         for measure, label in _MEASURES.items():
             if curves := [curve for layer in layers if (curve := _layer_curve(group, layer, measure)).x]:
                 panels.append(Panel("steps", label, curves + predicted * (measure == "angular_update"), log_y=True))
-        caption += " Only each rule's best is drawn." * (len(chosen) < len(measured))
+        caption += " Only each optimizer's best is drawn." * (len(chosen) < len(measured))
         charts.append(Chart(f"layers-{number}", f"By layer: {group.label}", caption, panels))
     return charts
 

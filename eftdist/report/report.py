@@ -40,7 +40,7 @@ def _spreadsheet_text(text: str) -> str:
 
 
 def _write_csv(groups: list[Group], general: list[str], by_group: dict[str, list[str]], path: Path) -> None:
-    """A row for each run and checkpoint, with the warnings about its group and about the whole report."""
+    """Writes a row for each run and step, with the warnings about its group and about the whole report."""
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         losses = ["loss", "val_loss", "published_val_loss"]

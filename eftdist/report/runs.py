@@ -20,7 +20,7 @@ def is_exact(exchange: str) -> bool:
 
 
 def _contents(value: Any) -> Any:
-    """Data, weights and the like are known by their content, under whatever name."""
+    """Replaces data, weights and the like by their fingerprints, since their names may differ."""
     if isinstance(value, list):
         return [_contents(item) for item in value]
     return value["content"] if isinstance(value, dict) and "content" in value else value
@@ -72,7 +72,7 @@ def _folders(path: Path) -> list[Path]:
 
 
 def _start(folder: RunFolder, warnings: list[str]) -> dict[str, str] | None:
-    """For a run whose identity names no starting weights. The first release kept only their path, in config.yaml."""
+    """Finds starting weights that the identity does not name. The first release kept their path in config.yaml."""
     try:
         source = (folder.stored_settings() or {}).get("fork_from")
     except (BadInput, OSError):
@@ -82,7 +82,7 @@ def _start(folder: RunFolder, warnings: list[str]) -> dict[str, str] | None:
 
 
 def find_runs(paths: list[Path]) -> tuple[list[Run], list[str]]:
-    """Each path is a run, or a folder of runs. Also gives warnings of what could not be read."""
+    """Reads each path as a run or a folder of runs, and also gives warnings of what could not be read."""
     runs: dict[Path, Run] = {}
     warnings: list[str] = []
     for whole, path in {each.resolve(): each for given in paths for each in _folders(given)}.items():

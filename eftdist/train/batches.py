@@ -22,7 +22,7 @@ class Batcher:
     ranks: int
     micro_batch_size: int
     pin: bool
-    lockstep: bool = False  # every rank makes as many passes, with empty ones if need be, as ZeRO requires
+    lockstep: bool = False  # every rank runs as many micro-batches, with empty ones if need be, as ZeRO requires
     within_documents: bool = False  # attention stays within each document of a row
 
     def batch(self, rows: Rows | Mixture, indices: np.ndarray, split: Split | None = None) -> Batch:
@@ -49,14 +49,14 @@ class Batcher:
         seed: int,
         split: Callable[[], Split | None] = lambda: None,
     ) -> Iterator[tuple[int, Batch]]:
-        """Each step's batch, read from the disk while the step before it runs; and again if that changed the split."""
+        """Yields each step's batch. It is read while the step before runs, and again if that step changed the split."""
 
         def read(step: int, split: Split | None) -> tuple[Batch, Split | None]:
             return self.batch(rows, rows.of_step(step, batch_size, seed), split), split
 
-        # A new thread starts on card 0.
-        on_own_card = partial(torch.cuda.set_device, torch.cuda.current_device()) if self.pin else None
-        with ThreadPoolExecutor(1, initializer=on_own_card) as reader:
+        # A new thread starts on GPU 0.
+        on_own_gpu = partial(torch.cuda.set_device, torch.cuda.current_device()) if self.pin else None
+        with ThreadPoolExecutor(1, initializer=on_own_gpu) as reader:
             coming = reader.submit(read, steps.start, split())
             for step in steps:
                 (batch, used), coming = coming.result(), reader.submit(read, step + 1, split())
@@ -67,7 +67,7 @@ class Batcher:
 def summed_loss(
     loss_of: Callable[[MicroBatch], Tensor], batcher: Batcher, rows: Rows, reporter: Reporter
 ) -> tuple[float, int]:
-    """This rank's part of the loss over all of `rows`, summed over tokens; and the number of those on all ranks."""
+    """Gives this rank's part of the summed loss over all of `rows`, and the number of tokens that all ranks predict."""
     losses, targets, stride = [], 0, batcher.micro_batch_size * batcher.ranks
     for start in range(0, rows.count, stride):
         reporter.progress("Validating", start, rows.count)

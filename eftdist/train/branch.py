@@ -22,7 +22,7 @@ _SCHEDULE = ("steps", "lr", "schedule", "warmup", "min_lr", "decay_steps")
 
 
 def find_parent(path: str) -> Path:
-    """The checkpoint that is named, or a run's newest."""
+    """Gives the checkpoint that `path` names, or the newest one if it names a run."""
     saved = saved_steps(Path(path, "checkpoints"))
     folder = saved[max(saved)] if saved else Path(path)
     if not (folder / MANIFEST).is_file():
@@ -33,7 +33,7 @@ def find_parent(path: str) -> Path:
 
 
 def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, reporter: Reporter) -> Values:
-    """It spans the branch's own steps, and starts from the rate at which the parent stood, so that nothing jumps."""
+    """Makes a schedule over the branch's own steps. It starts at the parent's last rate, so the loss does not jump."""
     rate, warming = learning_rate(parent, step), max(0, (parent.schedule_start or [0])[0] + parent.warmup - step)
     peak = given.get("lr", parent.lr if warming else rate)
     if not peak:
@@ -51,7 +51,7 @@ def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, 
 
 
 def branch_values(given: Values, reporter: Reporter) -> Values:
-    """The parent's settings, under those that were given."""
+    """Gives the parent's settings, overridden by those that were given."""
     folder = find_parent(given["branch_from"])
     manifest = read_manifest(folder)
     stored = stored_values(manifest.get("settings"), folder) or RunFolder(folder.parent.parent).stored_settings()
@@ -75,7 +75,7 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
 
 
 def origin(settings: Settings) -> dict[str, Any] | None:
-    """The parent's identity and its place in the data. The branch's own checkpoints keep it, so the parent may go."""
+    """Gives the parent's identity and position in the data. A branch's checkpoints copy them, so the parent may go."""
     if not settings.branch_from:
         return None
     if kept := newest_manifest(RunFolder(Path(settings.out)).checkpoints).get("origin"):
@@ -86,7 +86,7 @@ def origin(settings: Settings) -> dict[str, Any] | None:
 
 
 def position_of(manifest: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's place in the data. In format 1 that follows from its step."""
+    """Gives a checkpoint's position in the data. In format 1 that follows from its step."""
     if "position" in manifest:
         return manifest["position"]
     identity = manifest["identity"]

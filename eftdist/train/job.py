@@ -45,9 +45,9 @@ class Job:
     machine: Machine
     mixture: Mixture
     model: ModelSpec
-    side_files: dict[str, bytes]  # of the model's folder. In memory, since their source may go while the run lasts
+    side_files: dict[str, bytes]  # the tokenizer and the like; in memory, since their source may be deleted meanwhile
     identity: Identity
-    origin: dict[str, Any] | None  # of a branch
+    origin: dict[str, Any] | None  # for a branch: its parent's identity, weights and position in the data
     files: list[dict[str, str]]  # each local file's path, role and reason
 
     @property
@@ -56,16 +56,16 @@ class Job:
 
     @property
     def store(self) -> Store:
-        """The first source's."""
+        """The tokens of the first source."""
         return self.mixture.ingredients[0].store
 
     def rows(self, split: str) -> Rows:
-        """Of a run with one source and no parent."""
+        """Gives the rows of a run that has one source and is no branch."""
         return getattr(self.mixture.ingredients[0], split)
 
 
 def _find_source(fork_from: str, reporter: Reporter) -> str:
-    """The folder of a fork's weights. A hub id stays one until `make_job`, so that planning downloads no weights."""
+    """Finds the folder of `--fork-from`. A hub id is kept until `make_job`, so that planning downloads no weights."""
     return hub.hub_id(fork_from) or str(find_weights(Path(fork_from).absolute(), reporter))
 
 
@@ -74,7 +74,7 @@ def _source_folder(source: str, files: tuple[str, ...] = hub.ALL_BUT_WEIGHTS) ->
 
 
 def _from_fork(values: Values, reporter: Reporter) -> Values:
-    """The weights bring their shape and, unless another is named, their tokenizer."""
+    """Takes the model's shape and its tokenizer from `--fork-from`, unless others are given."""
     source = _find_source(values["fork_from"], reporter)
     folder = str(_source_folder(source))
     inherited = {"model": find_model(folder)}
@@ -85,7 +85,7 @@ def _from_fork(values: Values, reporter: Reporter) -> Values:
 
 def _from_stored(values: Values, stored: Values, folder: RunFolder, reporter: Reporter) -> Values:
     refuse_code_from_files(stored, values)
-    if stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists():  # as a fork's source may be
+    if stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists():  # the source model may be gone
         stored["tokenizer"] = str(newest_with(folder.checkpoints, TOKENIZER_FILES) or stored["tokenizer"])
     values = {name: value for name, value in values.items() if (name, value) != ("exchange", "auto")}
     if (source := values.pop("fork_from", None)) and not saved_steps(folder.checkpoints):
@@ -112,7 +112,7 @@ def _trained_model_lr(values: Values, machine: Machine, ranks: int, reporter: Re
 
 
 def configure(overrides: Overrides, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
-    """With `resume`, the run's own config.yaml stands in for the defaults."""
+    """Resolves a run's settings. With `resume`, the run's own config.yaml stands in for the defaults."""
     values = {"out": default_out(overrides.values)} | overrides.values
     folder = RunFolder(Path(values["out"]))
     stored = folder.stored_settings() if values.get("resume") else None
@@ -137,7 +137,7 @@ def configure(overrides: Overrides, machine: Machine, ranks: int, reporter: Repo
 
 
 def _checkpoint_with(settings: Settings, names: list[str]) -> Path | None:
-    """The run's own newest in which these files are sound or, until it has one, that which it branches from."""
+    """Finds the newest checkpoint in which these files are intact. A branch that has none yet uses its parent's."""
     checkpoints = RunFolder(Path(settings.out)).checkpoints
     return (
         Path(settings.branch_from)
@@ -147,7 +147,7 @@ def _checkpoint_with(settings: Settings, names: list[str]) -> Path | None:
 
 
 def _vocabulary(settings: Settings, tokens: int) -> int:
-    """A fork keeps its source's tables as they are."""
+    """Gives the embedding's number of rows. Continued pretraining keeps that of its source."""
     if not settings.fork_from:
         return padded_vocabulary(tokens)
     saved = _checkpoint_with(settings, ["config.json"])
@@ -159,7 +159,7 @@ def _vocabulary(settings: Settings, tokens: int) -> int:
 
 
 def planned_model(settings: Settings) -> ModelSpec:
-    """Without preparing any data and, for the default tokenizer, without the network."""
+    """Makes the model's spec without preparing any data and, for the default tokenizer, without the network."""
     if folder := prepared_folder(settings.data):
         tokens = saved_tokenizer(folder).size
     else:
@@ -171,7 +171,7 @@ def planned_model(settings: Settings) -> ModelSpec:
 
 
 def _start(settings: Settings, model: ModelSpec) -> Identity:
-    """The weights that a fork began with. Once it has a checkpoint, their source is needed no more."""
+    """Fingerprints the weights of `--fork-from`. Once the run has a checkpoint, it needs their source no more."""
     checkpoints = RunFolder(Path(settings.out)).checkpoints
     if saved_steps(checkpoints) or not settings.fork_from:
         start = newest_manifest(checkpoints).get("identity", {}).get("start")
@@ -189,7 +189,7 @@ def _rule_entry(opt: str) -> dict[str, str]:
 
 
 def _with_weights(settings: Settings, reporter: Reporter) -> Settings:
-    """From here on a fork's source is a folder. config.yaml keeps that, and so the hub's revision."""
+    """Downloads the weights of a hub id. config.yaml then records their folder, and with it the hub's revision."""
     if not settings.fork_from or Path(settings.fork_from).is_absolute():
         return settings
     reporter.note(f"Fetching the weights of {settings.fork_from} into the hub's cache.")
@@ -199,7 +199,8 @@ def _with_weights(settings: Settings, reporter: Reporter) -> Settings:
 def _inheritance(
     settings: Settings, store: Store, tokenizer: Tokenizer, reporter: Reporter
 ) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """The side files and the token ids of the run's model. A fork's are its source's, and later its checkpoints'."""
+    """Gives the side files and special token ids of the run's model. Continued pretraining takes them from its
+    source, and later from its own checkpoints."""
     own, checkpoints = read_side_files(store.folder), RunFolder(Path(settings.out)).checkpoints
     if not settings.fork_from:
         return own, {}
@@ -216,7 +217,7 @@ def _inheritance(
         return own, {}
     if theirs.pipeline.get_vocab() != tokenizer.pipeline.get_vocab():
         reporter.warn(
-            f"{source} was trained with another tokenizer than {settings.tokenizer}. Its tables will not fit the "
+            f"{source} was trained with another tokenizer than {settings.tokenizer}. Its embeddings will not fit the "
             "tokens at first, and its chat template and generation settings are not kept."
         )
         return own, {}

@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from eftdist.data.cache import prepare
-from eftdist.data.mixture import deal, lowest_terms, prepare_mixture
+from eftdist.data.mixture import lowest_terms, prepare_mixture, rows_by_source
 from eftdist.data.position import position_in_one_source, trained_on
 from eftdist.data.rows import Rows
 from eftdist.data.tokenizer import load_tokenizer
@@ -57,9 +57,9 @@ SEEDS, BATCHES = st.integers(0, 3), st.integers(1, 9)
 @example([1, 1, 2, 3, 5, 8, 13, 21, 34, 55], 0)
 @example([20] + [1] * 20, 0)
 def test_every_prefix_keeps_the_proportions(weights, start):
-    before = deal(weights, start)
+    before = rows_by_source(weights, start)
     for rows in range(start + 1, start + 150):
-        counts = deal(weights, rows)
+        counts = rows_by_source(weights, rows)
         assert sorted(np.subtract(counts, before)) == [0] * (len(weights) - 1) + [1] and sum(counts) == rows
         errors = [abs(n - Fraction(rows * weight, sum(weights))) for n, weight in zip(counts, weights, strict=True)]
         assert max(errors) <= (1 if len(weights) <= 3 else 2)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
@@ -93,6 +93,18 @@ def test_documents_in_one_row_are_as_if_alone_or_are_refused(kind):
     alone = [MicroBatch(ids, torch.arange(ids.numel() - 1)) for ids in IDS[:1].split([5, 7], dim=1)]
     expected = [sum(each) for each in zip(*(loss_and_gradient(spec, model, batch) for batch in alone), strict=True)]
     torch.testing.assert_close(loss_and_gradient(spec, model, packed), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_llamas_original_context_counts_at_the_top_level_too(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0}
+    saved = SIZES | {"model_type": "llama", "vocab_size": 128, "max_position_embeddings": 256, "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(saved | {"original_max_position_embeddings": 16}))
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).model.rotary_emb.inv_freq
+
+    def frequencies(model):
+        return model_spec(find_model(model), 128, 12).build(torch.float32, CPU, 0).model.rotary_emb.inv_freq
+
+    assert torch.equal(frequencies(str(tmp_path)), theirs) and not torch.equal(frequencies(saved), theirs)
 
 
 def test_gpt2s_parameters_have_their_roles():

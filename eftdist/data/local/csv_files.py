@@ -22,7 +22,7 @@ class Header:
     line: int
     names: list[str]
     delimiter: str
-    spaced: bool  # spaces after a separator are part of the text, unless the header has them too
+    spaced: bool  # the header has a space after its separators, so such spaces are not part of the text
 
 
 def as_header(text: str, line: int, delimiters: str) -> Header:
@@ -64,7 +64,7 @@ def _find_header(source: Iterator[str], column: str, delimiters: str) -> Header 
 
 
 def quoted_rows(source: Iterator[str], header: Header, line: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its last line. `line` is the last one that was read."""
+    """Yields each row with the number of its last line. `line` is the last line that was read before."""
     rows = csv.reader(source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     try:
         yield from ((line + rows.line_num, row) for row in rows)

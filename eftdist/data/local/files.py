@@ -37,7 +37,7 @@ SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, as "CSV UTF-8"), or convert it: icon
 
 
 def file_format(path: PurePath) -> tuple[str, str | None] | None:
-    """The suffix that names the format, and the compression; None for a file that is no corpus."""
+    """Gives the suffix that names the format, and the compression; or None for a format that is not read."""
     compression = COMPRESSIONS.get(path.suffix.lower())
     suffix = PurePath(path.stem if compression else path.name).suffix.lower()
     known = suffix in TEXT_SUFFIXES or (suffix in COLUMNAR_SUFFIXES and not compression)
@@ -49,7 +49,7 @@ def is_archive(path: PurePath) -> bool:
 
 
 def file_stat(path: Path) -> list[int]:
-    """What changes when a file is written or replaced."""
+    """Gives the numbers that change when a file is written or replaced."""
     stat = path.stat()
     return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
 
@@ -68,14 +68,14 @@ def _explained(name: PurePath) -> Iterator[None]:
 
 @lru_cache(1)
 def _archive(path: Path, *stat: int) -> zipfile.ZipFile:
-    """Kept open, since opening it reads the listing of all its members."""
+    """Keeps the last archive open, since opening one reads the listing of all its members."""
     return zipfile.ZipFile(path)
 
 
 @dataclass(frozen=True)
 class File:
     path: Path  # on the disk
-    member: zipfile.ZipInfo | None = None  # where that is an archive
+    member: zipfile.ZipInfo | None = None  # the file within it, if `path` is an archive
 
     @property
     def name(self) -> Path:
@@ -87,7 +87,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Its bytes, decompressed. Whatever goes wrong while it is open becomes an error that names it."""
+        """Opens its decompressed bytes. Whatever goes wrong while it is open becomes an error that names it."""
         with _explained(self.name), ExitStack() as stack:
             raw = _archive(self.path, *file_stat(self.path)).open(self.member) if self.member else self.path.open("rb")
             stack.enter_context(raw)
@@ -114,9 +114,9 @@ def _fail(error: OSError) -> None:
     raise BadInput(f"cannot list {error.filename}: {error.strerror}") from error
 
 
-def under(folder: Path, *, round_loops: bool = False) -> Iterator[Path]:
+def under(folder: Path, *, follow_loops: bool = False) -> Iterator[Path]:
     for root, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
-        if not round_loops and any((folder / up).samefile(root) for up in Path(root).relative_to(folder).parents):
+        if not follow_loops and any((folder / up).samefile(root) for up in Path(root).relative_to(folder).parents):
             folders.clear()  # a link back up
             continue
         folders[:] = [name for name in folders if not _hidden(name)]
@@ -144,7 +144,7 @@ def _members(path: Path) -> list[File]:
 
 
 def find_files(pattern: str) -> list[File]:
-    """Of any format, in a fixed order. Hidden ones are passed over."""
+    """Lists the files of any format that `pattern` reaches, in a fixed order and without hidden ones."""
     paths = {path for match in matches(pattern) for path in (under(match) if match.is_dir() else [match])}
     files = [file for path in paths for file in (_members(path) if is_archive(path) else [File(path)])]
     return sorted(files, key=lambda file: file.name)

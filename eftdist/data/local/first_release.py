@@ -16,7 +16,7 @@ from eftdist.data.local import readers
 from eftdist.data.local.csv_files import as_header, quoted_rows, whole_rows
 from eftdist.data.local.files import File, matches, under
 from eftdist.data.local.json_files import json_records
-from eftdist.data.local.selection import Choice, Role
+from eftdist.data.local.selection import Choice, FileUse
 from eftdist.data.local.text_files import Records, lines
 from eftdist.errors import BadInput
 
@@ -28,10 +28,10 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 def _split(pattern: str) -> tuple[list[Path], list[Path], list[Path]]:
-    """Training, validation and test files. Test files count as such only beside training files."""
+    """Gives the training, validation and test files. Test files count as such only beside training files."""
     given = Path(pattern)
     tops = [match for match in matches(pattern) if match == given or not _PAPERWORK.fullmatch(match.name)]
-    found = {path for top in tops for path in (under(top, round_loops=True) if top.is_dir() else [top])}
+    found = {path for top in tops for path in (under(top, follow_loops=True) if top.is_dir() else [top])}
     files = sorted(p for p in found if _FORMAT.fullmatch(p.name) and (p == given or not _PAPERWORK.fullmatch(p.name)))
     if not files:
         raise BadInput(f"{pattern} no longer has the files that this run began with")
@@ -56,7 +56,7 @@ def choose_files(data: str | None, val_data: str | None) -> list[Choice]:
     if data and not train:
         raise BadInput(f"{data} has only validation files, which are never trained on")
     unused = [path for path in named + test if path.resolve() not in held_back]
-    roles: dict[Role, list[Path]] = {"train": train, "validation": validation, "left out": unused}
+    roles: dict[FileUse, list[Path]] = {"train": train, "validation": validation, "left out": unused}
     return [Choice(File(path), role, "as when the run began") for role, paths in roles.items() for path in paths]
 
 
@@ -73,7 +73,7 @@ def _table(file: IO[str], column: str) -> Records:
 
 
 def _lenient_json(start: str, file: IO[str], line: int, array: bool) -> Records:
-    """In memory, by Python's decoder, which takes the NaN and the half surrogates that ijson refuses."""
+    """Reads the rest in memory with Python's decoder, which takes the NaN and half surrogates that ijson refuses."""
     text = start + file.read()
     at = text.index("[") + 1 if array else 0
     while (at := _BETWEEN_VALUES.match(text, at).end()) < len(text) and text[at] != "]":  # type: ignore[union-attr]

@@ -50,7 +50,7 @@ def is_paperwork(name: PurePath) -> bool:
 
 @dataclass(frozen=True)
 class _Mention:
-    """A split's word in one step of a path."""
+    """A split's name, such as `val`, in one component of a path."""
 
     split: str
     frame: tuple[str, ...]  # the folders above, and what stands before and after the word but for numbers
@@ -74,14 +74,14 @@ def _mentions(name: PurePath) -> list[_Mention]:
 
 
 def splits_of(names: list[PurePath]) -> list[str | None]:
-    """Each file's split, or None where the layout gives it none. `names` are below the folder that was given."""
+    """Gives each file's split, or None if the layout gives it none. `names` are relative to the given folder."""
     mentions = [_mentions(name) for name in names]
     framed = defaultdict(set)
     for mention in (mention for each in mentions for mention in each):
         framed[mention.frame].add(mention.split)
 
     def plain(mention: _Mention) -> bool:
-        """Such as `wiki.valid` beside `wiki.train`."""
+        """Whether the word clearly names a split, as `wiki.valid` does beside `wiki.train`."""
         beside = framed[mention.frame]
         return mention.certain or ("train" in beside and (len(beside) > 1 or mention.bare))
 
@@ -97,5 +97,5 @@ def splits_of(names: list[PurePath]) -> list[str | None]:
 
 
 def ends_like_a_split(name: PurePath) -> bool:
-    """Such as `news_val.jsonl`, which proves nothing but is worth a warning."""
+    """Whether the name is like `news_val.jsonl`, which proves nothing but is worth a warning."""
     return any(each.split != "train" and not each.frame[-1] for each in _mentions(PurePath(name.name)))

@@ -14,7 +14,7 @@ from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.units import counted, show_bytes
 
-Role = Literal["train", "validation", "left out"]
+FileUse = Literal["train", "validation", "left out"]
 _SHARD = re.compile(r"(.*?)(\d{5})-of-(\d{5})")
 _EMPTY, _UNKNOWN, _NO_SPLIT = "empty", "of unknown format", "in none of the folder's splits"
 _NAMED_AS = {"train": "named as training data", "validation": "named as validation data", "test": "named as test data"}
@@ -23,7 +23,7 @@ _NAMED_AS = {"train": "named as training data", "validation": "named as validati
 @dataclass(frozen=True)
 class Choice:
     file: File
-    role: Role
+    role: FileUse
     reason: str
 
 
@@ -31,21 +31,21 @@ def _left_out(choice: Choice, reason: str) -> Choice:
     return replace(choice, role="left out", reason=reason)
 
 
-def _roles(splits: Sequence[str | None], role: Role) -> dict[str | None, Role]:
-    """The role of each split that is used, where the files were given for `role`."""
+def _roles(splits: Sequence[str | None], role: FileUse) -> dict[str | None, FileUse]:
+    """Decides what each split is used for, when the files were given for `role`."""
     present = set(splits)
     if len(present) == 1:
         return dict.fromkeys(present, role)
     if role == "validation":
         held_back = [split for split in ("validation", "test") if split in present]
         return dict.fromkeys(held_back[:1] or present, role)
-    roles: dict[str | None, Role] = {"train": "train", "validation": "validation"}
+    roles: dict[str | None, FileUse] = {"train": "train", "validation": "validation"}
     # A stray file beside a set of splits is often all of them joined, or a vocabulary.
     strays = "train" in present and len(present) > 2 and 2 * splits.count(None) < len(splits)
     return roles if strays else roles | {None: "train"}
 
 
-def _choose(pattern: str, role: Role) -> list[Choice]:
+def _choose(pattern: str, role: FileUse) -> list[Choice]:
     given, files = Path(pattern), find_files(pattern)
     named = files == [File(given)]
     corpus = [file for file in files if file_format(file.name) and (named or not is_paperwork(file.name))]
@@ -74,7 +74,7 @@ def _choose(pattern: str, role: Role) -> list[Choice]:
 
 
 def _places(file: File) -> list[Hashable]:
-    """What two ways to one text have in common: the file on the disk, or the path that unpacking would give."""
+    """Gives keys that copies of one file share: its inode, and the path that unpacking it would give."""
     stat, name = file.path.stat(), file.path.parent.resolve() / file.path.name
     places: list[Hashable] = [(stat.st_dev, stat.st_ino, file.member and file.member.header_offset)]
     unpacked = [name]
@@ -89,7 +89,7 @@ def _head(file: File) -> bytes:
 
 
 def _without_repeats(choices: list[Choice]) -> list[Choice]:
-    """Of the ways to one text, one that validates is kept before one that trains, and then the plain file."""
+    """Keeps one copy of each file, preferring a validation file to a training one, and then the uncompressed."""
 
     def rank(index: int) -> tuple[bool, bool, bool]:
         choice = choices[index]
@@ -110,7 +110,7 @@ def _without_repeats(choices: list[Choice]) -> list[Choice]:
 
 
 def choose_files(data: str | None, val_data: str | None) -> list[Choice]:
-    """Every file that the two paths reach, once."""
+    """Decides on every file that the two paths reach."""
     choices = _choose(data, "train") if data else []
     if val_data:
         unused = "named as validation data, which --val-data replaces"
