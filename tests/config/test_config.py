@@ -92,7 +92,12 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("lr: [1", "line 1"),
         ("lr: !!python/object/apply:os.getpid []", "lr must be a number"),
         pytest.param("#" * 2**21, "larger than the limit", id="large"),
-        pytest.param("".join(f"k{i}: 1\n" for i in (*range(30_000), 7)), "k7 is given twice", id="many keys"),
+        pytest.param(
+            "".join(f"k{i}: 1\n" for i in (*range(30_000), 7)),
+            "k7 is given twice",
+            id="many keys",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(BOMB, "too many values", id="aliases"),
     ],
 )

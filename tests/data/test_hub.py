@@ -108,6 +108,7 @@ def texts(folder, split):
     return [bytes(row[:11].tolist()).decode() for row in rows.take(np.arange(rows.count))[0]]
 
 
+@pytest.mark.slow
 def test_c4_streams_as_far_as_needed_through_a_dropped_download_and_then_works_offline(hub, tmp_path):
     line, hub.drops = "--data c4 --tokenizer bytes --batch-size 4 --eval-rows 7 --steps 100", 1
     result = prepare(tmp_path, hub.server_port, line)

@@ -82,6 +82,7 @@ def test_save_to_disk_folders(tmp_path):
 
 
 @given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.integers(2**20 - 40, 2**20))
+@pytest.mark.slow
 def test_json_is_read_across_the_buffers_edge(tmp_path_factory, documents, array, padding):
     rows, path = [{"text": text} for text in documents], tmp_path_factory.getbasetemp() / "edge.json"
     path.write_text(" " * padding + (json.dumps(rows) if array else "\n".join(map(json.dumps, rows))))

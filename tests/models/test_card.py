@@ -37,6 +37,7 @@ def whole_graphs(record):
 
 @pytest.mark.parametrize("option", [None, "recompute", "cuda_graphs"])
 @pytest.mark.parametrize(("dtype", "buffer"), [(FP32, FP32), (BF16, BF16), (BF16, FP32)])
+@pytest.mark.slow
 def test_a_block_compiles_once_and_whole(card_arithmetic, monkeypatch, dtype, buffer, option):
     products, grads = [], []
     monkeypatch.setattr(torch, "compile", whole_graphs(products.append))
@@ -54,6 +55,7 @@ def test_a_block_compiles_once_and_whole(card_arithmetic, monkeypatch, dtype, bu
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.slow
 def test_blocks_do_not_compile_again_for_each_number_of_rows(monkeypatch, dtype):
     products = []
     monkeypatch.setattr(torch, "compile", whole_graphs(products.append))
@@ -106,6 +108,7 @@ def record_graphs():
 
 
 @pytest.mark.skipif(not can_compile(CPU), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_a_run_with_an_fp32_buffer_compiles_whole_blocks(cli):
     flags = "--precision bf16 --batch-size 17 --micro-batch-size 1 --activation-checkpointing --compile --steps 2"
     cli(f"pretrain --config tiny.yaml --pack {flags}", before=record_graphs)

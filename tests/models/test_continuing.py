@@ -35,6 +35,7 @@ def write_config(cli, kind):
         "--engine deepspeed --zero-stage 3 --opt adamw",
     ],
 )
+@pytest.mark.slow
 def test_gpt2_learns_and_resumes_bit_for_bit(cli, flags):
     if "deepspeed" in flags and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
@@ -47,6 +48,7 @@ def test_gpt2_learns_and_resumes_bit_for_bit(cli, flags):
     assert cli.metrics("whole")[-1]["val_loss"] < cli.metrics("whole")[0]["loss"] - 1
 
 
+@pytest.mark.slow
 def test_gpt2_gives_one_curve_on_any_layout_and_its_model_is_usable(cli):
     line = f"{write_config(cli, 'gpt2')} --opt adamw --lr 3e-3"
     cli(f"{line} --out one")

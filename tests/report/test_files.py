@@ -74,7 +74,7 @@ def test_sgds_layers_are_drawn_beside_the_prediction(coupled, run, charts):
     [
         ({"opt": "eftom"}, "plain SGD"),
         ({"opt": "sgdm"}, "plain SGD"),
-        ({"opt": "sgd", "rest_opt": "adamw"}, "one rule"),
+        ({"opt": "sgd", "rest_opt": "adamw"}, "one optimizer"),
         ({"opt": "sgd", "weight_decay": 0.0}, "needs weight decay"),
         ({"opt": "sgd", "exchange": "onebit", "ranks": 2}, "onebit exchange"),
     ],
@@ -127,6 +127,7 @@ def test_without_plotly_the_other_forms_are_still_written(run, reported, tmp_pat
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"report.md", "report.csv", "curves.png"}
 
 
+@pytest.mark.slow
 def test_real_forks_are_told_apart_and_a_new_run_is_a_seed_of_the_first_releases(cli):
     shutil.copytree(RELEASED, cli.folder / "runs/old")
     line = f"pretrain --config runs/old/config.yaml --data {RELEASED.parent / 'tokens'}"
