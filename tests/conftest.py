@@ -23,6 +23,18 @@ lr: 0.01
 eval_rows: 10
 log_every: 1
 """
+# For tests of what happens around the steps, where the model need not learn.
+MICRO = """\
+model: {hidden_size: 32, intermediate_size: 72, num_attention_heads: 2, num_hidden_layers: 1}
+data: builtin
+tokenizer: bytes
+seq_len: 16
+steps: 20
+batch_size: 4
+lr: 0.01
+eval_rows: 4
+log_every: 1
+"""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -52,8 +64,9 @@ def short_text():
 
 @pytest.fixture
 def cli(tmp_path, tmp_path_factory, short_text):
-    """The command line, in a folder that holds tiny.yaml, and short.txt: prose in rows of unequal length."""
+    """The command line, in a folder that holds tiny.yaml, micro.yaml and short.txt (rows of unequal length)."""
     (tmp_path / "tiny.yaml").write_text(TINY)
+    (tmp_path / "micro.yaml").write_text(MICRO)
     (tmp_path / "short.txt").write_text(short_text, encoding="utf-8")
     runner = Cli(tmp_path, tmp_path_factory.getbasetemp() / "cache")
     yield runner
