@@ -45,9 +45,8 @@ def test_no_nan_or_infinity_is_lost(bits):
 
 @pytest.mark.parametrize("value", [1.001, -1.001, 3.0])
 def test_stochastic_rounding_is_unbiased_for_every_element(value):
-    exact, rounded = torch.full((2, 128), value), torch.empty(4000, 2, 128, dtype=torch.bfloat16)
-    for step, target in enumerate(rounded):
-        store_rounded(target, exact, block_keys(torch.tensor(step), 2))
+    exact, rounded = torch.full((8000, 128), value), torch.empty(4000, 2, 128, dtype=torch.bfloat16)
+    store_rounded(rounded.view(-1, 128), exact, block_keys(torch.arange(4000)[:, None], 2).flatten())
     assert (rounded.float().mean(0) - value).abs().max() < 2e-4
     assert (rounded.float() - value).abs().max() <= 2**-7 * (value != 3)
 

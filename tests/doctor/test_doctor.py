@@ -14,7 +14,14 @@ from eftdist.models import spec
 from eftdist.parallel import vote
 from tests.harness import free_port
 
-DOCTOR = "doctor --seq-len 8 --no-compile"
+DOCTOR = "doctor --model small.json --seq-len 8 --no-compile"
+
+
+@pytest.fixture
+def cli(cli):
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    (cli.folder / "small.json").write_text(json.dumps(shape))
+    return cli
 
 
 def report_in(output):
@@ -25,6 +32,7 @@ def with_result(report, result):
     return {check["name"]: check for check in report["checks"] if check["result"] == result}
 
 
+@pytest.mark.slow
 def test_two_sound_nodes_pass_and_measure_their_link(cli):
     meeting = f"--precision bf16 --nproc 2 --nodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     first, second = (cli.start(f"{DOCTOR} {meeting} --node-rank {flags}") for flags in ("0 --json", "1"))
@@ -51,6 +59,7 @@ def three_faults():
     ShardedEngine.load = lambda *arguments: None
 
 
+@pytest.mark.slow
 def test_each_fault_fails_its_own_check_and_names_a_flag(cli):
     report = report_in(cli(f"{DOCTOR} --nproc 2 --json", expect=1, before=three_faults))
     failed = with_result(report, "failed")

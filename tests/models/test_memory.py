@@ -31,6 +31,7 @@ def estimate_and_peak(cli, rows, model=DEEP, **more):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_the_estimate_errs_high_on_a_real_run(cli, precision):
     (small_estimate, small_peak), (estimate, peak) = (estimate_and_peak(cli, n, precision=precision) for n in (1, 16))
     assert small_peak < small_estimate and peak < estimate

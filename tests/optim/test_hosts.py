@@ -46,6 +46,7 @@ def under_deepspeed(rank, size):
 
 
 @pytest.mark.parametrize("host", [under_fsdp, under_deepspeed])
+@pytest.mark.slow
 def test_sharded_engines_give_one_process_result(host):
     model = network()
     expected = plain(model, EFToM(model.parameters(), lr=0.02))
@@ -71,6 +72,7 @@ def under_trainer(rank, size, folder):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.slow
 def test_transformers_trainer(tmp_path):
     [losses] = on_ranks(1, under_trainer, tmp_path)
     assert losses[-1] < losses[0] / 2
