@@ -1,4 +1,4 @@
-# Default learning rates of the rules that the paper does not have. docs/training.md says where they come from.
+# Default learning rates of the optimizers that the paper does not have. docs/training.md says where they come from.
 muon:
   llama-9m: 0.008
   llama-20m: 0.006

@@ -36,13 +36,13 @@ def scale_of(message: Tensor) -> Tensor:
 
 
 def encode(x: Tensor, real: Tensor) -> Tensor:
-    """The message for `x`, whose padding must be zero."""
+    """Returns the message for `x`, whose padding must be zero."""
     x = x.float()
     return pack(x > 0, (x.abs() * (1 / BLOCK)).sum(1) * (BLOCK / real))
 
 
 def decode_sum(messages: list[Tensor], real: Tensor) -> Tensor:
-    """The sum of the messages' values, in float32 and in the order given."""
+    """Returns the sum of the messages' values, in float32 and in the order given."""
     total = None
     for message in messages:
         # The compiler's CPU code loads floats several times faster than integers, and a `cat` makes it store them.
@@ -55,7 +55,7 @@ def decode_sum(messages: list[Tensor], real: Tensor) -> Tensor:
 
 
 def squared_norm(x: Tensor) -> Tensor:
-    """Float32 within a block, which is fast, and float64 across blocks. A gradient past 10¹⁸ counts as infinite."""
+    """Sums in float32 within a block, for speed, and in float64 across blocks. Values past 10¹⁸ give infinity."""
     return x.float().square().sum(1).sum(dtype=torch.float64)
 
 
@@ -67,12 +67,12 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def block_keys(seed: Tensor, count: int) -> Tensor:
-    """16 random bits for each block of the model, from `seed` (the step) and the block's index alone."""
+    """Returns 16 random bits for each block of the model, from `seed` (the step) and the block's index alone."""
     return (_mix(_mix(seed.long()) ^ torch.arange(count, device=seed.device)) & 0xFFFF).to(torch.int32)
 
 
 def noise(keys: Tensor) -> Tensor:
-    """[blocks, 128] integers, each uniform below 2¹⁶: the block's key, moved on by golden-ratio strides."""
+    """Returns [blocks, 128] integers, each uniform below 2¹⁶: the block's key, advanced by golden-ratio strides."""
     return (keys[:, None] + 40503 * torch.arange(BLOCK, dtype=torch.int32, device=keys.device)) & 0xFFFF
 
 

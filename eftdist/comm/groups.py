@@ -43,7 +43,7 @@ class Meter:
 
 
 class Group:
-    """One rank's end of a process group. None is the default group or, without one, this process alone."""
+    """A process group as one rank sees it. None means the default group or, without one, this process alone."""
 
     def __init__(self, process_group: Any, device: torch.device, meter: Meter) -> None:
         self.process_group, self.device, self.meter = process_group, device, meter
@@ -54,14 +54,14 @@ class Group:
         self.nccl = self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend(process_group)
 
     def all_reduce(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """In place, for small tensors."""
+        """Reduces a small tensor in place."""
         if self.size > 1:
             with self.meter.waiting(self.nccl):
                 dist.all_reduce(x, op, self.process_group)
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """In place, from the group's first rank."""
+        """Broadcasts in place, from the group's first rank."""
         if self.size > 1:
             dist.broadcast(x, self.ranks[0], self.process_group)
         return x
@@ -83,7 +83,7 @@ class Grid:
 
     @classmethod
     def of(cls, process_group: Any, device: torch.device, ranks_per_node: int = 1) -> "Grid":
-        """Every rank of the group must call it."""
+        """Lays the group's ranks out as nodes. Every rank of the group must call it."""
         world = node = Group(process_group, device, Meter())
         if ranks_per_node < 1 or world.size % ranks_per_node:
             raise ValueError(f"ranks_per_node must divide the {world.size} ranks, and {ranks_per_node} does not")

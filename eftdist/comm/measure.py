@@ -19,8 +19,8 @@ class LinkSpeed(NamedTuple):
 
 
 def measure_link(group: Group, leaders: list[int]) -> LinkSpeed:
-    """Among `leaders`, a rank of each node, in a second or so. Every rank of the gloo `group` must call it, and all get
-    the same answer."""
+    """Measures the link among `leaders`, one rank of each node, in about a second. Every rank of the gloo `group` must
+    call it, and all get the same answer."""
 
     def seconds_for(size: int) -> float:
         others = [rank for rank in leaders if rank != group.rank] if group.rank in leaders else []

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from eftdist.comm.groups import Group
 
-Shards = dict[int, slice]  # each rank's rows of a buffer
+RowsByRank = dict[int, slice]  # each rank's rows of a buffer
 
 
 class Transfer:
-    """Receives into `incoming` (by rank) while it sends. Open it early, then `send`, then `wait`.
+    """Receives into `incoming` (by rank) while it sends. Create it early, then `send`, then `wait`.
 
-    A gloo rank sends only once it has heard that the receiver is ready, and that word queues behind whatever else is
-    on the link. So receives are posted on opening. NCCL needs both directions in one batch, and gets them at `send`.
+    A gloo rank sends only once it has heard that the receiver is ready, and that notice queues behind whatever else is
+    on the link. So receives are posted on creation. NCCL needs both directions in one batch, and gets them at `send`.
     """
 
     def __init__(self, group: Group, incoming: dict[int, Tensor]) -> None:
@@ -63,9 +63,10 @@ class Transfer:
 
 
 class AllGather:
-    """Each rank's shard of `buffer` comes from that rank. Open it early, `send` once this rank's is written, `wait`."""
+    """Fills each rank's shard of `buffer` from that rank. Create it early, `send` once this rank's is written, and
+    then `wait`."""
 
-    def __init__(self, group: Group, buffer: Tensor, shards: Shards) -> None:
+    def __init__(self, group: Group, buffer: Tensor, shards: RowsByRank) -> None:
         self._outgoing = dict.fromkeys(shards, buffer[shards[group.rank]])
         self._transfer = Transfer(group, {rank: buffer[shard] for rank, shard in shards.items()})
 
@@ -77,15 +78,15 @@ class AllGather:
         self._transfer.wait()
 
 
-def all_gather(group: Group, buffer: Tensor, shards: Shards) -> None:
+def all_gather(group: Group, buffer: Tensor, shards: RowsByRank) -> None:
     if len(shards) > 1:
         AllGather(group, buffer, shards).send().wait()
 
 
 class ReduceScatter:
-    """Under way once made. `wait` leaves the ranks' sum, taken in float32, in this rank's shard of `buffer`."""
+    """Starts when created. `wait` leaves the ranks' sum, taken in float32, in this rank's shard of `buffer`."""
 
-    def __init__(self, group: Group, buffer: Tensor, shards: Shards) -> None:
+    def __init__(self, group: Group, buffer: Tensor, shards: RowsByRank) -> None:
         self._own = buffer[shards[group.rank]]
         self._terms = {rank: self._own if rank == group.rank else torch.empty_like(self._own) for rank in shards}
         self._transfer = Transfer(group, self._terms).send({rank: buffer[shard] for rank, shard in shards.items()})

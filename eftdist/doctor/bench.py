@@ -55,7 +55,7 @@ class Bench:
         return torch.float32 if self.plan.settings.precision == "fp32" else torch.bfloat16
 
     def small_plan(self, spec: ModelSpec, *, compiled: bool, **values: Any) -> Plan:
-        """Of a run in one pass a step. bf16-pure rounds its state, so it has no exact reference, and runs as bf16."""
+        """Plans a run of one micro-batch a step. bf16-pure has no exact reference, so it is checked as bf16."""
         precision = "fp32" if self.dtype == torch.float32 else "bf16"
         values |= {"precision": precision, "batch_size": self.world.size, "nodes": self.world.nodes}
         settings = resolve(values, self.plan.machine, self.world.size, Reporter())
@@ -72,7 +72,7 @@ def on_host(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def within(found: list[Tensor], expected: list[Tensor], tolerance: float) -> Outcome:
-    """By the relative error of the worst tensor, so that a large one cannot hide a small one's fault."""
+    """Compares by the relative error of the worst tensor, so that a large one cannot hide a small one's fault."""
     errors = torch.stack([(x - y).norm() / y.norm() for x, y in zip(found, expected, strict=True)])
     error = errors.nan_to_num(nan=1e30, posinf=1e30).max().item()  # JSON has no NaN
     detail = f"error {error:.1e}, limit {tolerance:.0e}" if error < 1e30 else "not finite"

@@ -46,7 +46,7 @@ _HUNG_AFTER = 600  # seconds of one check
 
 
 def _about(machine: hardware.Machine) -> dict[str, Any]:
-    """Nothing that names the user or the host."""
+    """Describes this node, with nothing that names the user or the host."""
     versions = {"eftdist": eftdist.__version__, "python": platform.python_version(), "torch": torch.__version__}
     versions |= {name: metadata.version(name) for name in ("transformers", "accelerate")}
     if machine.gpus:
@@ -63,7 +63,7 @@ def _about(machine: hardware.Machine) -> dict[str, Any]:
 
 
 def _agreed(plan: Plan, world: World) -> tuple[Plan, str | None]:
-    """The plan for these ranks, and why it is not compiled."""
+    """Returns the plan for these ranks and, if it is not compiled, the reason."""
     own = {"the version": eftdist.__version__, "the device": plan.device_type}
     own |= {flag("precision"): plan.settings.precision}
     first, *others = world.gather(own)

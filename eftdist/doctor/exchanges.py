@@ -37,7 +37,7 @@ Gradients = Callable[[list[Tensor], int, int], list[Tensor]]  # for these parame
 
 
 def _random(params: list[Tensor], step: int, rank: int) -> list[Tensor]:
-    """Eighths, so that sums over ranks are the same in any order."""
+    """Returns multiples of 1/8, so that sums over ranks are the same in any order."""
     generator = torch.Generator().manual_seed(rank * 100 + step)
     return [torch.randint(-7, 8, param.shape, generator=generator) / 8 for param in params]
 
@@ -47,7 +47,7 @@ def _signs(params: list[Tensor]) -> list[Tensor]:
 
 
 def _own_blocks(ranks: int, params: list[Tensor], step: int, rank: int) -> list[Tensor]:
-    """Signs, which the codec carries exactly. Each block has them from one rank alone, so a lost message shows."""
+    """Returns signs, which the codec carries exactly. One rank alone fills each block, so a lost message shows."""
     return [x * (torch.arange(x.numel()).view_as(x) // BLOCK % ranks == rank) for x in _signs(params)]
 
 
@@ -131,12 +131,12 @@ class _Trials:
             for param, *terms in zip(params, *parts, strict=True):
                 param.grad = torch.stack(terms).sum(0)
             optimizer.step()
-        in_bf16 = load_rule(opt).matrix and self._bench.device.type == "cuda"  # as a card runs Newton–Schulz
+        in_bf16 = load_rule(opt).matrix and self._bench.device.type == "cuda"  # as a GPU runs Newton–Schulz
         tolerance = 1e-1 if in_bf16 else 1e-3 if self._bench.dtype == torch.float32 else 2e-2
         return self._if_replicas_agree(weights, within(weights, on_host(params), tolerance))
 
     def fused(self) -> Outcome:
-        """A rounding may flip a sign here and there."""
+        """Compares the compiled kernels with eager ones. Rounding may flip a few signs."""
         expected, weights = self._eager(), self._run(self._plan(self._opt, _random, compiled=True))
         whole, expected_whole = (torch.cat([x.flatten() for x in each]) for each in (weights, expected))
         return self._if_replicas_agree(weights, within([whole], [expected_whole], 5e-2))

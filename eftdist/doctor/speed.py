@@ -19,7 +19,7 @@ _SECONDS, _MOST_PASSES = 3, 30
 
 
 def _tokens_per_second(bench: Bench) -> Outcome:
-    """Of the forward and backward passes alone. Stepping the user's model over a slow link could take minutes."""
+    """Times the forward and backward passes alone, since a whole step over a slow link could take minutes."""
     plan = bench.plan
     compiled = plan.compiled and bench.device.type == "cuda"  # a CPU would take a minute, and gain little
     model, batch = plan.model.build(bench.dtype, bench.device, 0), random_rows(plan.model, plan.micro_batch)
@@ -34,7 +34,9 @@ def _tokens_per_second(bench: Bench) -> Outcome:
     figures = {"tokens_per_s": speed, "rows": plan.micro_batch, "memory_bytes": peak_memory(bench.device)}
     figures |= {"mfu": speed * plan.model.flops_per_token / peak} if peak else {}
     mfu = f", {figures['mfu']:.0%} MFU" if peak else ""
-    what = f"{model_label(plan.settings.model)}, {counted(plan.micro_batch, 'row')} a pass{', compiled' * compiled}"
+    what = (
+        f"{model_label(plan.settings.model)}, {counted(plan.micro_batch, 'row')} a micro-batch{', compiled' * compiled}"
+    )
     detail = f"{show_count(speed)} tokens/s a rank{mfu} ({what})"
     return Outcome(finite, detail if finite else "the loss is not finite", figures)
 

@@ -23,7 +23,7 @@ class Plan:
     ranks: int
     local_ranks: int
     compiled: bool = False
-    micro_batch: int = 1  # rows a pass
+    micro_batch: int = 1  # rows in a micro-batch
     shares: tuple[float, ...] | None = None  # of each step's rows, by rank; None for even ones
 
     @property
@@ -32,12 +32,12 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        """With padding."""
+        """The whole run's tokens, padding included."""
         return self.settings.steps * self.settings.batch_size * self.settings.seq_len
 
     @property
     def rows(self) -> int:
-        """The most that any rank gets in a step."""
+        """The most rows that any rank gets in a step."""
         s = self.settings
         if s.share == AUTO or s.min_nodes:  # where the other nodes may turn out far slower, or go
             return math.ceil(s.batch_size / self.local_ranks)

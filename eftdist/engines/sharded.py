@@ -1,4 +1,4 @@
-"""Our own engine: the sharded optimizer, on the model's fast loss."""
+"""The default engine: ShardedOptimizer, on the model's fast forward and backward pass."""
 
 import time
 from contextlib import nullcontext
@@ -27,13 +27,13 @@ from eftdist.parallel.sharded import ShardedOptimizer
 from eftdist.parallel.shards import convert_shards, import_shards
 from eftdist.reporter import Reporter
 
-# Below about this many activations a pass, a card finishes a block's kernels faster than the host launches them.
+# Below about this many activations a micro-batch, a GPU finishes a block's kernels faster than the host launches them.
 _LAUNCH_BOUND_BELOW = 2**24
 
 
 def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:
-    """Each has a `peak` learning rate. They lie in the order of the forward pass, which lets buckets leave during
-    backward; and a run with one rule has one group in the model's own order, which is what its checkpoints hold."""
+    """Each group has a `peak` learning rate. They are in the order of the forward pass, which lets buckets leave during
+    backward; a run with one optimizer has one group in the model's own order, which is what its checkpoints hold."""
     s = plan.settings
 
     def options(role: Role) -> dict[str, Any]:

@@ -11,7 +11,8 @@ _WORTH_MOVING = 0.96  # of a step's time: new shapes cost a compilation, so a sm
 
 @cache
 def row_counts(weights: tuple[float, ...], rows: int) -> tuple[int, ...]:
-    """In proportion to `weights`, so that the slowest ends soonest. Each gets a row, while there are enough."""
+    """Divides `rows` in proportion to `weights`, so that the slowest rank ends soonest. Each rank gets at least one
+    row, if there are enough."""
     spare = max(0, rows - len(weights))
     counts = [max(int(rank < rows), int(spare * weight / sum(weights))) for rank, weight in enumerate(weights)]
     for _ in range(rows - sum(counts)):
@@ -21,13 +22,15 @@ def row_counts(weights: tuple[float, ...], rows: int) -> tuple[int, ...]:
 
 @cache
 def _owners(weights: tuple[float, ...], rows: int) -> np.ndarray:
-    """Dealt round the ranks like cards, passing over those that have their count."""
+    """Returns each row's rank. Rows go to the ranks in rotation, skipping those that have their count."""
     counts = np.array(row_counts(weights, rows))
     return np.nonzero(np.arange(counts.max())[:, None] < counts)[1]
 
 
 @dataclass(frozen=True)
 class Split:
+    """How the rows of each batch are divided among the ranks."""
+
     weights: tuple[float, ...]  # by rank
     rank: int
     pool: tuple[int, ...]  # the ranks that sum their gradients with this one's
@@ -43,12 +46,12 @@ class Split:
         return indices[np.isin(_owners(self.weights, len(indices)), self.pool)]
 
     def rows(self, batch_size: int) -> int:
-        """Of the pool."""
+        """Returns the rows a step of all the ranks that sum their gradients with this one."""
         return sum(row_counts(self.weights, batch_size)[rank] for rank in self.pool)
 
 
 def rebalanced(weights: tuple[float, ...], speeds: Sequence[float], rows: int) -> tuple[float, ...]:
-    """The ranks' measured rows a second as their new weights, if that makes a step clearly shorter."""
+    """Returns the ranks' measured rows a second as their new weights, if that makes a step clearly shorter."""
 
     def seconds(shares: tuple[float, ...]) -> float:
         return max(count / speed for count, speed in zip(row_counts(shares, rows), speeds, strict=True))

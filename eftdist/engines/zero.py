@@ -1,4 +1,4 @@
-"""The DeepSpeed engine: our rules on ZeRO's shards, through Accelerate."""
+"""The DeepSpeed engine: our optimizers on ZeRO's shards, through Accelerate."""
 
 import logging
 import os
@@ -35,7 +35,7 @@ from eftdist.reporter import Reporter
 _BUCKET = 2**26  # elements; ZeRO's own default is 2 GB
 # A shard element, during a step: its gradient in float32, and a float64 copy for each norm that ZeRO takes of it.
 _STEP_BYTES = 4 + 8
-_EAGER_UPDATE_BYTES = 32  # a rule's temporaries, where it runs uncompiled on the whole shard
+_EAGER_UPDATE_BYTES = 32  # the update's temporaries, where it runs uncompiled on the whole shard
 _TAG = "zero"
 
 
@@ -118,7 +118,7 @@ class ZeroEngine(Backend):
 
     @classmethod
     def cost(cls, plan: Plan) -> Cost:
-        """Its bytes are the least that ZeRO can send: it keeps no count."""
+        """The traffic is the least that ZeRO can send, since it keeps no count of its own."""
         sizes = plan.sizes
         state = 4 * (sizes.state_elements + sizes.parameters) / sizes.ranks
         gathers = 2 if plan.settings.zero_stage == 3 else 1  # for backward too
@@ -151,7 +151,7 @@ class ZeroEngine(Backend):
         super().__init__(model, plan, world, accelerator, reporter, node_group)
         s, rule = plan.settings, load_rule(plan.settings.opt)
         if plan.machine.gpus and dist.get_backend() != "nccl":
-            raise BadInput("DeepSpeed needs a card for each rank, and some ranks share one; --engine accelerate can")
+            raise BadInput("DeepSpeed needs a GPU for each rank, and some ranks share one; --engine accelerate can")
         self._deepspeed = import_deepspeed(self.device)
         if s.activation_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -198,7 +198,7 @@ class ZeroEngine(Backend):
         failures: list[Exception] = []
 
         def guarded(write: Any) -> Any:
-            """A rank that raised in the middle would leave the others waiting at DeepSpeed's barriers."""
+            """Records a failed write. Raising would leave the other ranks waiting at DeepSpeed's barriers."""
 
             def attempt(*arguments: Any, **options: Any) -> None:
                 try:

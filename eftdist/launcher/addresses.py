@@ -22,7 +22,7 @@ def endpoint(host: str, port: int) -> str:
 
 
 def resolve_address(address: str) -> str:
-    """IPv4 where a name has both kinds, so that all nodes choose alike."""
+    """Prefers IPv4 where a name has both kinds, so that all nodes choose alike."""
     try:
         found = socket.getaddrinfo(address.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -44,7 +44,7 @@ def _names_loopback(address: str) -> bool:
 
 
 def listening_address(address: str) -> str | None:
-    """Node 0's, given `--master-addr`. None where it cannot tell which of its addresses the others will come to."""
+    """Returns where node 0 listens, given `--master-addr`, or None if it cannot tell which address the others use."""
     ip = resolve_address(address)
     if ipaddress.ip_address(ip).is_loopback:  # as Debian's /etc/hosts makes of a machine's own name
         return ip if _names_loopback(address) else None
@@ -57,7 +57,7 @@ def listening_address(address: str) -> str | None:
 
 
 def _pin_gloo(ip: str) -> None:
-    """gloo takes an interface's first address, and `init_process_group` drops the options that could name another."""
+    """Binds gloo to `ip`. It would take the interface's first address, and `init_process_group` drops its options."""
     gloo: Any = dist.ProcessGroupGloo
 
     class PinnedGloo(gloo):
@@ -70,7 +70,7 @@ def _pin_gloo(ip: str) -> None:
 
 
 def choose_interface(master_ip: str) -> None:
-    """Left alone, gloo listens where the host's name resolves to, which on many machines is loopback."""
+    """Picks the interface that faces node 0. By default gloo listens on the host name's address, often loopback."""
     own = own_address(towards=master_ip)
     for name, addresses in psutil.net_if_addrs().items():
         ips = [address.address for address in addresses if address.family in (socket.AF_INET, socket.AF_INET6)]

@@ -26,7 +26,7 @@ class Machine:
     uuids: tuple[str, ...] = ()  # of the GPUs
 
     def peak(self, precision: str) -> float | None:
-        """FLOP/s of one GPU in a run's precision, where that is known."""
+        """Returns one GPU's FLOP/s in a run's precision, where that is known."""
         return self.fp32_flops if precision == "fp32" else self.peak_flops
 
 
@@ -60,7 +60,7 @@ def machine_with(short_name: str, gpus: int = 1) -> Machine:
 
 
 def core_flops() -> float:
-    """One core's measured rate at float32 products. A process that will fork must not start a thread pool."""
+    """Measures one core's float32 FLOP/s. It uses one thread, since a process that will fork must not start a pool."""
     torch.set_num_threads(1)
     x, seconds = torch.ones(512, 512), []
     for _ in range(4):

@@ -1,4 +1,4 @@
-"""Where this process stands among the nodes: from the flags, from Slurm, or from the launcher that started it."""
+"""This process's place among the nodes: from the flags, from Slurm, or from the launcher that started it."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ class Placement:
 
     @property
     def ranks(self) -> int:
-        """Until the nodes have met, this takes the others to be like this one."""
+        """The number of ranks. Until the nodes have met, it assumes that the others are like this one."""
         return self.world or self.nodes * self.local_ranks
 
 
@@ -38,7 +38,7 @@ def _launched(values: dict[str, Any]) -> Placement:
 
 
 def _from_slurm(values: dict[str, Any], gpus: int) -> dict[str, Any]:
-    """Each task of an srun step is a node of ours."""
+    """Reads the placement from Slurm. Each task of an srun step counts as a node."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1:

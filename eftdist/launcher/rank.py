@@ -30,7 +30,7 @@ _NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_ALLOC_FAILED|Fail
 
 
 class Evidence(IntEnum):
-    """Of a node's failures, the one that says most is reported."""
+    """How much a failure tells of its cause. A node reports its most telling one."""
 
     CAUSE = 0
     VERDICT = 1  # names a rank that was lost
@@ -84,7 +84,7 @@ def run_rank(
     reporter: Reporter,
     tell: Callable[[ExitStatus], None],
 ) -> NoReturn:
-    """Ends the process, without waiting on collectives that a lost rank has left hanging."""
+    """Runs one rank's work and ends the process, without waiting on collectives that a lost rank left hanging."""
     placement, reporter = launch.placement, Reporter() if local_rank else reporter
     leaving = threading.Lock()
 
@@ -109,7 +109,7 @@ def run_rank(
     try:
         rendezvous = meet(placement, local_rank, listener, launch.join_timeout, reporter)
         world = World(rendezvous, placement, local_rank, launch.machine)
-        if world.shares_cards and placement.local_ranks <= launch.machine.gpus:
+        if world.shares_gpus and placement.local_ranks <= launch.machine.gpus:
             reporter.warn("some ranks share a GPU, so all talk over gloo. CUDA_VISIBLE_DEVICES gives a node its own.")
         threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, launch.machine.cores // world.sharing_cores)))
         torch.set_num_threads(int(threads.split(",")[0]))

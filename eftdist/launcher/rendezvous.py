@@ -25,7 +25,7 @@ _ANSWER_SECONDS = 5  # the least that the store gets to greet a client, however 
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """For a process that needs a connection of its own."""
+    """Where the store is, for a process that needs a connection of its own."""
 
     host: str
     port: int
@@ -46,7 +46,7 @@ class Rendezvous:
 
 
 def reserve_port(placement: Placement) -> socket.socket:
-    """Bound by node 0's launcher, for rank 0 to listen on."""
+    """Binds the store's port in node 0's launcher, for rank 0 to listen on."""
     ip = listening_address(placement.address) or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
     listener = socket.socket(family(ip))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -77,7 +77,9 @@ def _wait(absent: Callable[[], str | None], placement: Placement, deadline: floa
         time.sleep(0.05)
 
 
-def _roll_call(store: dist.Store, placement: Placement, ip: str, deadline: float, reporter: Reporter) -> list[dict]:
+def _wait_for_nodes(
+    store: dist.Store, placement: Placement, ip: str, deadline: float, reporter: Reporter
+) -> list[dict]:
     store.set(f"node/{placement.node}", json.dumps({"ranks": placement.local_ranks, "of": placement.nodes, "ip": ip}))
     present: dict[int, dict] = {}
 
@@ -93,8 +95,8 @@ def _roll_call(store: dist.Store, placement: Placement, ip: str, deadline: float
     return [present[node] for node in range(placement.nodes)]
 
 
-def _greeted(connect: Callable[[], Any], placement: Placement, deadline: float, reporter: Reporter) -> Any:
-    """The store's client waits for ever on a service that accepts its connection and says nothing."""
+def _connect_in_time(connect: Callable[[], Any], placement: Placement, deadline: float, reporter: Reporter) -> Any:
+    """Connects with a deadline. The store's client would wait for ever on a service that accepts and stays silent."""
     outcome: Future[Any] = Future()
 
     def attempt() -> None:
@@ -119,7 +121,7 @@ def _greeted(connect: Callable[[], Any], placement: Placement, deadline: float, 
 
 def _meet_at_launchers_store(placement: Placement, ip: str, timeout: timedelta, reporter: Reporter) -> Rendezvous:
     deadline = time.monotonic() + timeout.total_seconds()
-    store, rank, size = _greeted(
+    store, rank, size = _connect_in_time(
         lambda: next(dist.rendezvous("env://", timeout=timeout)), placement, deadline, reporter
     )
     prefix = f"eftdist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -158,10 +160,12 @@ def meet(
         )
     else:
         _wait(node_0_absent, placement, deadline, reporter)
-        store = _greeted(lambda: StoreAddress(host, placement.port).connect(timeout), placement, deadline, reporter)
+        store = _connect_in_time(
+            lambda: StoreAddress(host, placement.port).connect(timeout), placement, deadline, reporter
+        )
     if store.add(f"claim/{placement.node}/{local_rank}", 1) > 1:
         raise Failure(f"another process has joined as node {placement.node}. Give each node its own --node-rank.")
-    nodes = _roll_call(store, placement, ip, deadline, reporter)
+    nodes = _wait_for_nodes(store, placement, ip, deadline, reporter)
     counts = [node["ranks"] for node in nodes]
     rank = sum(counts[: placement.node]) + local_rank
     return Rendezvous(store, rank, sum(counts), nodes[-1]["ip"], StoreAddress(host, placement.port))

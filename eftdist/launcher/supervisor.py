@@ -59,7 +59,7 @@ class _Attempt:
                 writer.close()
 
     def pause(self, number: int) -> None:
-        """A second Ctrl-C doesn't wait for the save."""
+        """Asks the ranks to save and exit. A second Ctrl-C kills them, without waiting for the save."""
         self.pausing, self._interrupts = True, self._interrupts + (number == signal.SIGINT)
         for rank in self._ranks:
             rank.kill() if self._interrupts > 1 else rank.terminate()

@@ -1,7 +1,7 @@
 """Notices a rank that is dead or frozen, and names it. The others would otherwise wait in a collective.
 
 Each rank forks a monitor, which launches no kernels. Threads would not do: Inductor's launcher holds the GIL while it
-waits for room in the card's queue, so a stalled peer would silence them, and the wrong rank would be blamed.
+waits for room in the GPU's queue, so a stalled peer would silence them, and the wrong rank would be blamed.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class _Watch:
 
 
 def _in_background(task: Callable[[], object]) -> threading.Thread:
-    """Any call to the store blocks while its host is frozen, and raises once that is gone."""
+    """Runs `task` in a thread, since a call to the store blocks while its host is frozen and raises once it is gone."""
 
     def run() -> None:
         with contextlib.suppress(RuntimeError, EOFError, OSError):
@@ -62,8 +62,8 @@ def _process_status(pid: int) -> str:
 
 
 class _Monitor:
-    """The kernel tells it of its own node's ranks. Between nodes there is one round trip a tick: each leader adds 1
-    to its count in the store, and rank 0 takes it away again, so a count that grows means that rank 0 is silent.
+    """Watches this node's ranks through the kernel, and other nodes through heartbeats: in each tick a node's first
+    rank adds 1 to its count in the store, and rank 0 takes it away, so a growing count means that rank 0 is silent.
 
     Silence is measured in the monitor's own ticks, so that suspending the whole run (Ctrl-Z) accuses nobody."""
 
@@ -78,7 +78,7 @@ class _Monitor:
 
     @cached_property
     def _store(self) -> dist.Store:
-        """Opened early: connecting looks up a host's name, which can take longer than an announcement may."""
+        """Connects early, because looking up a host's name can take longer than an announcement may."""
         return self._watch.store.connect()
 
     def verdict(self) -> str:
@@ -157,7 +157,7 @@ class _Monitor:
 
 
 def _announce(store: dist.Store, verdict: str) -> str:
-    """The first verdict stands."""
+    """Publishes why the run ends, and returns the first reason that any rank published."""
     return store.compare_set("verdict", "", verdict).decode()
 
 
@@ -196,7 +196,7 @@ class Watchdog:
             _in_background(lambda: _announce(store, verdict)).join(_TICK)
 
     def await_verdict(self) -> None:
-        """After a broken connection. It returns only if nobody turns out to be lost."""
+        """Call this after a broken connection. It returns only if no rank turns out to be lost."""
         if self._store:
             with contextlib.suppress(OSError):  # the monitor has been stopped
                 self._pipe.send("alarm")

@@ -1,4 +1,4 @@
-"""The ranks of a run, and the control messages between their hosts. None of these waits for a card."""
+"""The ranks of a run, and the control messages between their hosts. None of these waits for a GPU."""
 
 import json
 import os
@@ -50,7 +50,7 @@ class World:
         own = {
             "host": socket.gethostname(),
             "first": rendezvous.rank - local_rank,
-            "card": kernel + machine.uuids[local_rank % machine.gpus] if machine.uuids else None,
+            "gpu": kernel + machine.uuids[local_rank % machine.gpus] if machine.uuids else None,
             "cores": [kernel, sorted(os.sched_getaffinity(0))],
             "pid": os.getpid(),
             "pid_namespace": [kernel, Path("/proc/self/ns/pid").stat().st_ino],
@@ -59,9 +59,9 @@ class World:
         self.sharing_cores = sum(member["cores"] == own["cores"] for member in self._members)
         self.leaders = sorted({member["first"] for member in self._members})  # each node's first rank
         self.nodes = len(self.leaders)
-        cards = [member["card"] for member in self._members if member["card"]]
-        self.shares_cards = len(set(cards)) < len(cards)
-        self.backend = "nccl" if len(set(cards)) == self.size else "gloo"  # NCCL needs a card for each rank
+        gpus = [member["gpu"] for member in self._members if member["gpu"]]
+        self.shares_gpus = len(set(gpus)) < len(gpus)
+        self.backend = "nccl" if len(set(gpus)) == self.size else "gloo"  # NCCL needs a GPU for each rank
         self._hosts: Any = None
 
     def store_gather(self, topic: str) -> StoreGather:
@@ -74,7 +74,7 @@ class World:
         return self.leaders.index(self._members[rank]["first"])
 
     def local_pids(self) -> dict[int, int]:
-        """By rank: the processes of this node's ranks, as far as this one can see them."""
+        """Returns the process id of each of this node's ranks, as far as this one can see them."""
         own = self._members[self.rank]
         return {
             rank: member["pid"]
@@ -84,12 +84,12 @@ class World:
 
     @property
     def ranks_per_node(self) -> int:
-        """For pooling gradients within a node first: 1 unless there are several nodes, all of one size."""
+        """The ranks that sum their gradients within a node first. It is 1 unless there are several equal nodes."""
         each = self.size // self.nodes
         return each if self.nodes > 1 and self.leaders == list(range(0, self.size, each)) else 1
 
     def connect(self, gpus: int) -> None:
-        """Starts torch.distributed: NCCL where every rank has a card to itself, and else gloo."""
+        """Starts torch.distributed: NCCL where every rank has a GPU to itself, and else gloo."""
         choose_interface(self._rendezvous.master_ip)
         ranks = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
         os.environ.update({name: str(value) for name, value in ranks.items()}, LOCAL_WORLD_SIZE=str(self.local_ranks))
@@ -102,7 +102,7 @@ class World:
         self._hosts = dist.new_group(backend="gloo", timeout=STUCK_AFTER) if self.backend == "nccl" else None
 
     def start_sum(self, values: list[float]) -> Callable[[], list[float]]:
-        """Starts summing over the ranks; call what it gives for the result."""
+        """Starts summing over the ranks; call the returned function for the result."""
         sums = torch.tensor(values, dtype=torch.float64)
         work = dist.all_reduce(sums, group=self._hosts, async_op=True) if self.size > 1 else None
 

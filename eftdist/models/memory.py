@@ -1,4 +1,4 @@
-"""The memory that a forward and backward pass takes. It errs high: a run sizes its passes by it."""
+"""The memory that a forward and backward pass takes. It errs high, since a run sizes its micro-batches by it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from eftdist.models.forward import HEAD_CHUNK
 from eftdist.models.shapes import FAST
 
-# The C library's heap keeps the holes that a pass's temporaries leave between the tensors that it saves. A card's
+# The C library's heap keeps the holes that a pass's temporaries leave between the tensors that it saves. A GPU's
 # allocator has them too, and the plan leaves room for those.
 _HEAP_GROWTH = {"cpu": 1.6, "cuda": 1.0}
 
 
 @dataclass(frozen=True)
 class Pass:
-    """How a forward and backward pass runs, as far as that decides its memory."""
+    """How a forward and backward pass runs, as far as that affects its memory."""
 
     rows: int
     device_type: str
@@ -24,7 +24,7 @@ class Pass:
 
 
 def _kept_by_a_block(model: Any, width: int, compiled: bool) -> float:
-    """For backward, a token. `width` is the bytes of a product's operands."""
+    """Returns the bytes a token that one block keeps for backward. `width` is the bytes of an operand's element."""
     config, attention = model.config, model.model.layers[0].self_attn
     hidden, inner = max(config.hidden_size, attention.q_proj.out_features), config.intermediate_size
     norms = 4 if hasattr(attention, "q_norm") else 2
@@ -34,7 +34,7 @@ def _kept_by_a_block(model: Any, width: int, compiled: bool) -> float:
 
 
 def _kept_by_any_block(model: Any, matrices: list[Any], seq_len: int, width: int) -> float:
-    """Where the block's steps are not known: twice what its products read and write, and eager attention's scores."""
+    """Bounds the same for an unknown block: twice what its products read and write, and eager attention's scores."""
     config = model.config
     features = sum(sum(matrix.shape) for matrix in matrices) / config.num_hidden_layers
     fused = config._attn_implementation == "sdpa"

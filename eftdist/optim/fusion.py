@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @functools.cache
 def can_compile(device: torch.device) -> bool:
-    """Inductor needs Python's headers, and C++ on a CPU or Triton and C on a card from Volta on."""
+    """Inductor needs Python's headers; and a C++ compiler for a CPU, or Triton and a C compiler for a GPU."""
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return False
     if device.type == "cuda":
@@ -38,13 +38,13 @@ def _any_length(argument: Any) -> Any:
 
 
 def own_compilation(function: Function, mode: str | None = None) -> Function:
-    """torch keeps a few compilations for each code object and then gives up, so compile a copy of the code."""
+    """Compiles a copy of the function's code, since torch gives up after a few compilations of one code object."""
     own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
     return cast(Function, torch.compile(own, dynamic=False, mode=mode))
 
 
 @functools.cache
 def fused(function: Function, variant: object = None) -> Function:
-    """`function`, compiled for any size of its tensors' first dimension, once for each `variant` (a rule)."""
+    """Compiles `function` for any size of its tensors' first dimension, once for each `variant` (an update rule)."""
     compiled = own_compilation(function)
     return cast(Function, lambda *arguments: compiled(*map(_any_length, arguments)))

@@ -1,4 +1,4 @@
-"""What all our optimizers share: each parameter group has a rule, and that rule's settings."""
+"""What all our optimizers share: each parameter group has an update rule, and that rule's settings."""
 
 import math
 from typing import Any
@@ -40,7 +40,7 @@ class RuleGroups(torch.optim.Optimizer):
         return self._group_rules.get(name) or find_rule(name) if name else self._rule
 
     def hyper_of(self, group: dict[str, Any]) -> Hyper:
-        """The group's settings, checked."""
+        """Returns the group's hyperparameters. Raises ValueError for one that is out of range."""
         if not isinstance(group["lr"], Tensor) and not 0 <= group["lr"] < math.inf:
             raise ValueError(f"lr must be in [0, ∞), not {group['lr']}")
         rule = self.rule_of(group)

@@ -1,4 +1,4 @@
-"""The rules as `torch.optim.Optimizer`s, for anyone's training loop."""
+"""The update rules as `torch.optim.Optimizer`s, for anyone's training loop."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,14 +27,14 @@ class _Work(NamedTuple):
 
 
 def _local(x: Tensor) -> Tensor:
-    """This rank's part of an FSDP2 tensor."""
+    """Returns this rank's part of an FSDP2 tensor."""
     return x.to_local() if hasattr(x, "to_local") else x
 
 
 def _update_rounded(
     rule: Rule, h: Hyper, w: Tensor, remainder: Tensor, g: Tensor, state: list[Tensor], step: Step
 ) -> None:
-    """For 16-bit weights: `remainder` keeps what rounding drops, so that small steps add up."""
+    """Updates 16-bit weights. `remainder` keeps what rounding drops, so that small steps add up."""
     exact = w + remainder
     update(rule, h, exact, g, state, step)
     w.copy_(exact)
@@ -42,9 +42,9 @@ def _update_rounded(
 
 
 class RuleOptimizer(RuleGroups):
-    """Any rule, by name or from `@rule`, with that rule's settings as keywords.
+    """Runs any update rule, by name or from `@rule`, with that rule's settings as keywords.
 
-    `fused` compiles the update into one pass. By default that is done for large models, where a compiler exists.
+    `fused` compiles the update into one kernel. By default that is done for large models, where a compiler exists.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class RuleOptimizer(RuleGroups):
             yield _Work(param, rule, h, step, fuse)
 
     def _norm(self, rule: Rule, work: list[_Work]) -> Tensor:
-        """‖u‖ over all of this rule's parameters."""
+        """Returns ‖u‖ over all of this rule's parameters."""
         squares = []
         for param, _, h, step, _ in (item for item in work if item.rule is rule):
             assert param.grad is not None
@@ -164,7 +164,7 @@ class Signum(RuleOptimizer):
 
 class Muon(RuleOptimizer):
     """The sign of each singular value of a matrix's momentum, and EFToM on vectors. Takes Signum's settings, with a
-    `lead` of 1. Put embeddings and the head in a group with `"rule": "eftom"`."""
+    `lead` of 1. Put embeddings and the output head in a group with `"rule": "eftom"`."""
 
     def __init__(self, params: ParamsT, lr: float = 4e-3, **settings: Any) -> None:
         super().__init__(params, "muon", lr, **settings)

@@ -35,7 +35,7 @@ class Hyper:
     coupled_decay: bool = False
 
     def ahead(self, m: Tensor, before: Tensor) -> Tensor:
-        """The momentum `m`, carried on by `lead` times its last change. A lead of 1 is Nesterov's momentum."""
+        """Nesterov look-ahead: returns the momentum `m` plus `lead` times its last change. 1 is Nesterov's own."""
         return saturate(m + self.lead * self.beta * (m - before)) if self.lead else m
 
 
@@ -83,7 +83,7 @@ class Rule:
     matrix: bool = False
 
     def hyper(self, **settings: float) -> Hyper:
-        """This rule's defaults under `settings`. Raises ValueError, with the range, for one outside it."""
+        """Returns the defaults, overridden by `settings`. Raises ValueError, with the range, for one outside it."""
         for name in settings.keys() - self.reads:
             raise ValueError(f"{self.name} takes no {name}; it takes {', '.join(self.reads)}")
         h = Hyper(**{**self.defaults, **settings})  # type: ignore[arg-type]
@@ -122,7 +122,7 @@ def rule(*state: str, matrix: bool = False) -> Callable[[Callable[..., Outputs]]
 
 @cache
 def is_elementwise(rule: Rule) -> bool:
-    """By trial: the result must not follow the tensor's shape, nor an element's neighbours."""
+    """Finds out by trial: the result must depend neither on the tensor's shape nor on an element's neighbours."""
     if rule.matrix or rule is RULES.get(rule.name):
         return not rule.matrix
 
@@ -245,7 +245,7 @@ def lion(g: Tensor, m: Tensor, h: Hyper, t: Tensor) -> Outputs:
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Close to U·Vᵀ of each matrix U·Σ·Vᵀ in `x`, by five Newton–Schulz steps (Jordan et al., 2024). Their
+    """Approximates U·Vᵀ of each matrix U·Σ·Vᵀ in `x`, by five Newton–Schulz steps (Jordan et al., 2024). Their
     coefficients trade precision for speed: all but the smallest singular values end between 0.7 and 1.2."""
     if x.shape[-2] > x.shape[-1]:  # so that X·Xᵀ is the smaller square
         return orthogonalize(x.mT).mT

@@ -1,4 +1,4 @@
-"""One step of a rule on one tensor, in place. Every optimizer here goes through it, eagerly or fused."""
+"""One step of an update rule on one tensor, in place. Every optimizer here goes through it, eagerly or fused."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,12 +15,12 @@ class Step(NamedTuple):
     lr: Tensor
     t: Tensor
     scale: Tensor | None = None  # multiplies the gradient: averaging and clipping
-    finite: Tensor | None = None  # where false, nothing changes; decided on the device, which nobody waits for
+    finite: Tensor | None = None  # where false, nothing changes; decided on the device, without a sync
     gain: Tensor | None = None  # Rule.gain of the whole model
 
 
 def scalar(value: float | Tensor, device: torch.device) -> Tensor:
-    """Float64, because 1 − β₂ᵗ cancels in float32. Filled on the device, because a copy would wait for it."""
+    """Returns a 0-d float64, since 1 − β₂ᵗ cancels in float32. It is filled on the device, as a copy would sync."""
     if isinstance(value, Tensor):
         return value.to(device, torch.float64)
     return torch.full((), value, dtype=torch.float64, device=device)
@@ -36,7 +36,7 @@ def matrix_shape(x: Tensor) -> tuple[int, int]:
 
 
 def direction(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], step: Step) -> Outputs:
-    """(u, *new_state), changing nothing."""
+    """Returns (u, *new_state), and changes nothing."""
     g = widen(g) if step.scale is None else widen(g) * step.scale
     if h.coupled_decay:
         g = g + h.weight_decay * widen(w)
@@ -44,12 +44,12 @@ def direction(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
-    """In float64, where the square of no float32 overflows."""
+    """Sums in float64, where the square of no float32 overflows."""
     return torch.linalg.vector_norm(x, dtype=torch.float64).square()
 
 
 def descend(h: Hyper, w: Tensor, u: Tensor, step: Step) -> Tensor:
-    """w·(1 − lr·wd) − lr·u. The decay joins the step, since float32 would round away much of lr·wd in 1 − lr·wd."""
+    """Returns w·(1 − lr·wd) − lr·u. The decay is added to the step, since 1 − lr·wd loses most of it in float32."""
     w, change = widen(w), step.lr * u
     if h.weight_decay and not h.coupled_decay:
         change = change + (step.lr * h.weight_decay) * w
@@ -69,7 +69,7 @@ def update(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], 
 
 
 def clip_or_skip(norm: Tensor, clip: float | None, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether a step with this gradient norm is taken, and clipping's factor (0 if it is not).
+    """Returns whether a step with this gradient norm is taken, and clipping's factor (0 if it is not).
 
     Advances `counts`: the steps taken, skipped, and skipped in a row.
     """

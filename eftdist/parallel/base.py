@@ -1,4 +1,4 @@
-"""What the exchanges have in common: what they say of themselves, a rank's state, and the three phases of a step."""
+"""What the exchanges have in common: their abilities and costs, a rank's state, and the three phases of a step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Sizes:
     """All that an exchange needs to know of a run to say what it costs."""
 
     parameters: int
-    state_elements: int  # of the rules, over the whole model
+    state_elements: int  # of the optimizers' state, over the whole model
     weight_bytes: int  # an element
     grad_bytes: int
     state_bytes: int
@@ -45,10 +45,10 @@ class Sizes:
 
 
 class Cost(NamedTuple):
-    """In bytes."""
+    """What an exchange needs in memory, on disk and on the wire, in bytes."""
 
-    state: float  # a rank's master weights and the rules' state
-    buffers: float  # a rank's, for messages
+    state: float  # a rank's master weights and optimizer state
+    buffers: float  # a rank's message buffers
     saved: float  # a rank's file in a checkpoint
     in_node: float  # sent in a step by a rank, to its own node's ranks
     between_nodes: float  # sent in a step by a node, to the others
@@ -68,7 +68,7 @@ class ExchangeKind(ABC):
 
     @classmethod
     def refusal(cls, rule: Rule, h: Hyper) -> str | None:
-        """Why it cannot run this rule."""
+        """Returns why the exchange cannot run this optimizer, or None if it can."""
         return None
 
     @classmethod
@@ -88,7 +88,7 @@ class Exchange(ExchangeKind):
     """Reduces the gradient in every step: `send` for each bucket in order, then `squares`, then `apply`."""
 
     def __init__(self, flat: Flat, grid: Grid, rules: Sequence[Rule], state_dtype: torch.dtype, fuse: bool) -> None:
-        """`rules` is by parameter group."""
+        """`rules` has one update rule for each parameter group."""
         self.flat, self.grid, self.rules, self.fuse = flat, grid, rules, fuse
         self.buckets = flat.cut(grid, [rule.matrix for rule in rules])
         # Each tensor of this rank's state is its span of each bucket that needs it, end to end.
@@ -105,7 +105,7 @@ class Exchange(ExchangeKind):
             self.weights(bucket).copy_(flat.replica[self.span(bucket)])
 
     def span(self, bucket: Bucket) -> slice:
-        """The blocks of a bucket for which this rank keeps state."""
+        """Returns the blocks of a bucket for which this rank keeps state."""
         return bucket.own
 
     def needs_master(self, state_dtype: torch.dtype) -> bool:
@@ -129,15 +129,15 @@ class Exchange(ExchangeKind):
                 master.copy_(torch.where(master.to(replica.dtype) == replica[start:stop], master, replica[start:stop]))
 
     def owned(self) -> list[Bucket]:
-        """The buckets of which this rank owns anything."""
+        """Returns the buckets of which this rank owns a part."""
         return [bucket for bucket in self.buckets if length(bucket.own)]
 
     def kernel(self, function: Function, rule: Rule | None = None) -> Function:
         return fused(function, rule) if self.fuse else function
 
     def update_matrices(self, bucket: Bucket, group: GroupStep, g: Tensor) -> None:
-        """A matrix rule's update of this rank's shard, in place, on views that hold each batch of matrices."""
-        if g.is_cpu and not group.step.finite:  # a user's rule may raise for NaN; only on a CPU is it free to look
+        """Updates this rank's shard in place with a matrix optimizer, through views of each batch of matrices."""
+        if g.is_cpu and not group.step.finite:  # a user's function may raise on NaN. On a GPU, checking would sync.
             return
         for blocks, (rows, columns) in bucket.matrices:
             padded = blocks_in(rows * columns) * BLOCK
@@ -148,7 +148,7 @@ class Exchange(ExchangeKind):
             update(group.rule, group.h, w, part, state, group.step)
 
     def total(self, terms: list[Tensor]) -> Tensor:
-        """The sum of float64 scalars over all ranks."""
+        """Sums float64 scalars over all ranks."""
         local = torch.stack(terms).sum() if terms else self.flat.real.new_zeros((), dtype=torch.float64)
         return self.grid.world.all_reduce(local)
 
@@ -158,11 +158,11 @@ class Exchange(ExchangeKind):
 
     @abstractmethod
     def squares(self) -> list[Tensor]:
-        """Waits for the gradient, and gives this rank's terms of its squared norm."""
+        """Waits for the gradient, and returns this rank's terms of its squared norm."""
 
     @abstractmethod
     def gradient(self, bucket: Bucket) -> Tensor:
-        """The summed gradient of this rank's span, between `squares` and `apply`."""
+        """Returns the summed gradient of this rank's span. Call it between `squares` and `apply`."""
 
     @abstractmethod
     def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
@@ -170,5 +170,5 @@ class Exchange(ExchangeKind):
 
 
 def others_share(count: int) -> float:
-    """Of a buffer that `count` owners divide, the part that belongs to the others."""
+    """Returns the fraction of a buffer that belongs to other ranks, when `count` ranks divide it."""
     return (count - 1) / count

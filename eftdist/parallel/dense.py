@@ -44,7 +44,7 @@ class Dense(Exchange):
         return deque()
 
     def needs_master(self, state_dtype: torch.dtype) -> bool:
-        return state_dtype != self.flat.replica.dtype  # else the replica is exact, and serves
+        return state_dtype != self.flat.replica.dtype  # otherwise the model's own weights are the master weights
 
     def send(self, bucket: Bucket) -> None:
         if len(self._in_flight) == BUCKETS_IN_FLIGHT:

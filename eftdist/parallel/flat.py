@@ -13,11 +13,11 @@ from eftdist.comm.codec import BLOCK
 from eftdist.comm.groups import Grid, Group
 from eftdist.optim.update import matrix_shape
 from eftdist.parallel import ownership
-from eftdist.parallel.ownership import Bucket, Dealer, blocks_in
+from eftdist.parallel.ownership import Bucket, BucketMaker, blocks_in
 
 
 def real_elements(params: Sequence[Tensor]) -> Tensor:
-    """[blocks]: how many leading elements of each block are not padding."""
+    """Returns, for each block, how many leading elements of each block are not padding."""
     sizes = [param.numel() for param in params]
     real = torch.full((sum(map(blocks_in, sizes)),), BLOCK, dtype=torch.int32)
     for size, stop in zip(sizes, accumulate(map(blocks_in, sizes)), strict=True):
@@ -71,21 +71,21 @@ class Flat:
             self._grads.append(grad)
 
     def cut(self, grid: Grid, whole_matrices: Sequence[bool]) -> list[Bucket]:
-        """The buckets, last parameters first: the order in which backward finishes them. `whole_matrices` is by
-        parameter group."""
+        """Returns the buckets, last parameters first, as backward finishes them. `whole_matrices` says, for each
+        parameter group, whether its matrices must stay in one piece."""
         limit = ownership.bucket_blocks(self.blocks, grid.world.device.type)
-        dealer, buckets = Dealer(self.starts, limit, grid.world.rank, grid.neighbours, grid.peers), list[Bucket]()
+        maker, buckets = BucketMaker(self.starts, limit, grid.world.rank, grid.neighbours, grid.peers), list[Bucket]()
         for group, (params, whole) in enumerate(zip(self._groups, whole_matrices, strict=True)):
             if whole and params:
-                buckets += dealer.by_matrices(group, params, [matrix_shape(self.params[index]) for index in params])
+                buckets += maker.by_matrices(group, params, [matrix_shape(self.params[index]) for index in params])
             else:
-                buckets += dealer.by_blocks(group, params)
+                buckets += maker.by_blocks(group, params)
         return buckets[::-1]
 
     @contextmanager
     def gradients_hidden(self) -> Iterator[None]:
-        """For a compiled forward pass. Dynamo cannot trace a parameter whose gradient has another dtype, and would
-        silently run all its products eagerly."""
+        """Detaches the gradients during a compiled forward pass. Dynamo cannot trace a parameter whose gradient has
+        another dtype, and would silently run all its products eagerly."""
         hides = self.grad.dtype != self.replica.dtype
         for param in self.params if hides else ():
             param.grad = None

@@ -10,7 +10,7 @@ GRADIENT_EXCHANGES: dict[str, type[Exchange]] = {kind.name: kind for kind in (De
 
 
 def choose_gradient_exchange(asked: str, rule: Rule, h: Hyper, ranks: int) -> type[Exchange]:
-    """`auto` compresses only where the update is signs already, so that other rules run exactly unless asked."""
+    """`auto` compresses only where the update is signs already, so other optimizers run exactly by default."""
     if asked == "auto":
         return OneBit if ranks > 1 and rule.in_sign_limit(h) else Dense
     if asked not in GRADIENT_EXCHANGES:

@@ -79,8 +79,8 @@ class OneBit(Exchange):
 
     @classmethod
     def default_lead(cls, rule: Rule) -> float:
-        """Fed-back errors arrive late, and sign-like rules answer a lag with larger swings; looking ahead cancels it.
-        It also lets more of the codec's noise through, which a matrix rule would amplify."""
+        """Fed-back errors arrive late, and sign-like optimizers answer a lag with larger swings. Nesterov look-ahead
+        cancels that, but lets more of the codec's noise through, which a matrix optimizer would amplify."""
         return 2.0 if "lead" in rule.reads and rule.state and not rule.matrix else super().default_lead(rule)
 
     @classmethod
@@ -126,8 +126,8 @@ class OneBit(Exchange):
                 kernel(rule, h, master, messages, state, step, replica[own], real[own], out)
 
         keys = block_keys(seed, self.flat.blocks)
-        # Unscaled, a clipped spike would drain out of the residual over dozens of steps. Only on a CPU is it free to
-        # look whether there was one.
+        # Unscaled, a clipped spike would drain out of the residual over dozens of steps. On a GPU, checking whether
+        # there was one would wait for the device.
         rescale = clip.is_cuda or clip.item() != 1
         for bucket, message in self._route.all_gather(write):
             blocks = bucket.blocks

@@ -7,13 +7,13 @@ from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from eftdist.comm.codec import BLOCK
-from eftdist.comm.transport import Shards
+from eftdist.comm.transport import RowsByRank
 
 Shape = tuple[int, int]  # of a matrix
 
 
 class Matrices(NamedTuple):
-    """Consecutive matrices of one shape, which a rule takes as one batch."""
+    """Consecutive matrices of one shape, which the optimizer takes as one batch."""
 
     blocks: slice  # within the owner's shard of the bucket
     shape: Shape
@@ -29,11 +29,11 @@ class Bucket:
     group: int  # the parameter group
     params: frozenset[int]  # the parameters that it overlaps
     blocks: slice
-    lanes: Shards  # by neighbour
+    lanes: RowsByRank  # by neighbour
     lane: slice  # this rank's
-    shards: Shards  # of this rank's lane, by peer
+    shards: RowsByRank  # of this rank's lane, by peer
     own: slice  # this rank's
-    matrices: tuple[Matrices, ...] = ()  # in `own`, under a matrix rule
+    matrices: tuple[Matrices, ...] = ()  # in `own`, under a matrix optimizer
 
 
 def blocks_in(elements: int) -> int:
@@ -45,14 +45,14 @@ def length(span: slice) -> int:
 
 
 def split(span: slice, count: int) -> list[slice]:
-    """`count` consecutive slices, whose lengths differ by one at most and may be zero."""
+    """Returns `count` consecutive slices, whose lengths differ by one at most and may be zero."""
     edges = [span.start + length(span) * index // count for index in range(count + 1)]
     return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def bucket_blocks(total: int, device_type: str) -> int:
-    """An eighth of the model, so that most of it overlaps with backward; within what repays a message's fixed cost,
-    and what keeps a kernel's temporaries small.
+    """Returns the blocks in a bucket: an eighth of the model, so that most traffic overlaps with backward, but enough
+    to repay a message's fixed cost, and few enough to keep a kernel's temporaries small.
 
     It decides what each rank owns. Nodes with separate disks can resume only while that stays as it was saved.
     """
@@ -60,7 +60,7 @@ def bucket_blocks(total: int, device_type: str) -> int:
 
 
 def split_by_weight(span: slice, weights: Sequence[float], count: int) -> list[slice]:
-    """`count` consecutive slices of the items in `span`, of about equal weight, heaviest first."""
+    """Returns `count` consecutive slices of the items in `span`, of about equal weight, heaviest first."""
     totals = list(accumulate(weights[span], initial=0.0))
     cuts = [min(range(len(totals)), key=lambda i: abs(totals[i] - totals[-1] * k / count)) for k in range(count + 1)]
     runs = [slice(span.start + start, span.start + stop) for start, stop in pairwise(cuts)]
@@ -68,15 +68,15 @@ def split_by_weight(span: slice, weights: Sequence[float], count: int) -> list[s
 
 
 def matrix_weights(shapes: Sequence[Shape]) -> list[float]:
-    """Each matrix's share of the memory, plus its share of Newton–Schulz's products."""
+    """Returns each matrix's share of the memory, plus its share of Newton–Schulz's products."""
     memory = [rows * columns for rows, columns in shapes]
     work = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
     return [size / sum(memory) + products / sum(work) for size, products in zip(memory, work, strict=True)]
 
 
 @dataclass(frozen=True)
-class Dealer:
-    """Makes one rank's buckets. Every rank deals alike, so all agree on the owners without a word."""
+class BucketMaker:
+    """Makes one rank's buckets. Every rank computes the same owners, so they need not communicate."""
 
     starts: list[int]  # each parameter's first block, and the model's end
     limit: int  # blocks in a bucket

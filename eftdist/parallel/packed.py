@@ -29,7 +29,7 @@ class PackedRoute:
         self._inboxes[bucket][self._grid.world.rank].copy_(self.buffer[bucket.own])
 
     def received(self, bucket: Bucket) -> list[Tensor]:
-        """Each peer's message for this rank's shard, in rank order."""
+        """Returns each peer's message for this rank's shard, in rank order."""
         self._scatters[bucket].wait()
         return list(self._inboxes[bucket].values())
 

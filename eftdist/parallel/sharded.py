@@ -100,7 +100,7 @@ class ShardedOptimizer(RuleGroups):
 
     @contextmanager
     def overlap(self) -> Iterator[None]:
-        """Around a step's last backward pass: sends each bucket as soon as its gradients are complete."""
+        """Wrap a step's last backward pass in this, to send each bucket as soon as its gradients are complete."""
         self._flat.check_bound()
         self._overlapping = True
         try:
@@ -122,7 +122,8 @@ class ShardedOptimizer(RuleGroups):
 
     @torch.no_grad()
     def _adopt_changed_weights(self) -> None:
-        """As after model.load_state_dict(). Our own writes go to the flat buffer, and leave the versions alone."""
+        """Updates the master weights of parameters that were changed from outside, as by model.load_state_dict(). Our
+        own writes go to the flat buffer, and leave the parameters' versions alone."""
         versions, starts = [param._version for param in self._flat.params], self._flat.starts
         for index, before in enumerate(self._versions or ()):
             if before != versions[index]:
@@ -186,7 +187,7 @@ class ShardedOptimizer(RuleGroups):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Under `onebit` this does nothing: what the buffer holds after a step is the error to feed back.
 
-        After `overlap()` with no `step()`, buckets are under way. They are seen through as a step that all ranks skip.
+        After `overlap()` with no `step()`, buckets are in flight. They finish as a step that all ranks skip.
         """
         if self._ready:
             self._finish_step(abandoned=True)
@@ -204,7 +205,7 @@ class ShardedOptimizer(RuleGroups):
         return self._grid.world.meter.seconds_waited()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shard. Every rank saves its own, beside the model's weights."""
+        """Returns this rank's shard. Every rank saves its own, beside the model's weights."""
         if self._versions is not None:
             self._adopt_changed_weights()
         groups = [{name: value for name, value in group.items() if name != "params"} for group in self.param_groups]

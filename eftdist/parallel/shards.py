@@ -1,7 +1,7 @@
 """A rank's state as a dictionary of tensors, and back again on any number of ranks.
 
 `spans` is [n, 2]: the first and one-past-last block of each run of blocks that the rank keeps state for. Each
-`state.NAME` holds those runs end to end, or the runs of `spans.NAME` where only some groups' rules have that state.
+`state.NAME` holds those runs end to end, or the runs of `spans.NAME` if only some parameter groups have that state.
 `residual` is the rank's whole gradient buffer. `counts` is the steps taken, skipped, and skipped in a row. `layout` is
 the rank, the number of ranks and the model's number of blocks.
 """
@@ -22,7 +22,7 @@ def span_tensor(spans: Iterable[slice]) -> Tensor:
 
 
 def _placed(spans: Tensor) -> Iterator[tuple[int, int, int]]:
-    """Each span, and what to add to a block's index to find it in a state tensor."""
+    """Yields each span, and what to add to a block's index to find it in a state tensor."""
     place = 0
     for start, stop in spans.tolist():
         yield start, stop, place - start
@@ -60,7 +60,7 @@ def import_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard], h
     by_rank = {int(shard["layout"][0]): shard for shard in shards}
     _, saved_size, blocks = shards[0]["layout"].tolist()
     if blocks != exchange.flat.blocks or shards[0].keys() != ours.keys():
-        raise ValueError("this state was saved with another model, rule, exchange or precision")
+        raise ValueError("this state was saved with another model, optimizer, exchange or precision")
     own = by_rank.get(world.index) if saved_size == world.size else None
     whole = len(by_rank) == saved_size or (own is not None and torch.equal(own["spans"].cpu(), ours["spans"]))
     if not exchange.reshards and own is None and not has_gaps:
@@ -84,8 +84,8 @@ def import_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard], h
 
 
 def convert_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard]) -> None:
-    """Takes the rules' state from all the ranks of another exchange: its mean, where each kept the whole. The weights
-    stay the replica's, and what was yet to be sent is left."""
+    """Takes the optimizer's state from all the ranks of another exchange: its mean, where each kept the whole. The
+    weights stay the replica's, and unsent residuals are dropped."""
     ours, (_, saved_size, blocks) = export_shard(exchange, counts), shards[0]["layout"].tolist()
     if len(shards) != saved_size:
         raise ValueError(f"another exchange needs the files of all {saved_size} ranks that saved, on every node")

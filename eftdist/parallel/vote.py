@@ -22,7 +22,7 @@ def _signs(x: Tensor, voting: Tensor, keys: Tensor) -> Tensor:
     return pack(torch.where(x == 0, noise(keys) >= 0x8000, x > 0), voting.float())
 
 
-def _cast(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: list[Tensor], step: Step, keys: Tensor) -> Tensor:
+def _cast_ballot(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: list[Tensor], step: Step, keys: Tensor) -> Tensor:
     u, *new_state = direction(rule, h, w, g, state, step)
     ballot = _signs(u, (u != 0).any(1), keys)
     store(state, new_state, step)
@@ -72,7 +72,7 @@ class Vote(Exchange):
         return False
 
     def send(self, bucket: Bucket) -> None:
-        """Nothing can go early: no rank may move its momentum until all know that the step is finite."""
+        """Sends nothing early, because no rank may update its momentum until all know that the gradient is finite."""
 
     def squares(self) -> list[Tensor]:
         """No rank sees the global gradient. These add up to its squared norm if the ranks' parts are orthogonal."""
@@ -91,7 +91,7 @@ class Vote(Exchange):
             assert step.scale is not None
             step = step._replace(scale=step.scale * size)  # a rank's part stands for the whole gradient
             w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
-            route.buffer[blocks] = self.kernel(_cast, rule)(rule, h, w, g, state, step, own_coins[blocks])
+            route.buffer[blocks] = self.kernel(_cast_ballot, rule)(rule, h, w, g, state, step, own_coins[blocks])
             route.scatter(bucket)
 
         def count(bucket: Bucket, out: Tensor) -> None:

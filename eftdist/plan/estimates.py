@@ -18,9 +18,9 @@ from eftdist.reporter import Reporter
 from eftdist.units import counted, parse_duration, show_bytes, show_count, show_duration
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 0.1e9}  # the interpreter and libraries; cuBLAS's workspaces
-_HOST_RUNTIME_BYTES = 2e9  # of a rank on a card, with CUDA's libraries
+_HOST_RUNTIME_BYTES = 2e9  # of a rank on a GPU, with CUDA's libraries
 _USABLE = 0.8  # of the memory: the rest is for fragmentation and the CUDA context
-_CPU_PASS_TOKENS = 2048  # longer passes fall out of a CPU's caches, and gain nothing
+_CPU_PASS_TOKENS = 2048  # larger micro-batches fall out of a CPU's caches, and gain nothing
 # A few minutes' work for a rank, which is what compiling needs to pay for itself.
 _COMPILE_FROM_FLOPS = {"cpu": 3e13, "cuda": 1e16}
 _CPU_EFFICIENCY = 0.7  # the passes' rate, against bare matrix products
@@ -33,7 +33,7 @@ def cost(plan: Plan) -> Cost:
 
 
 def rank_bytes(plan: Plan, each: Cost) -> int:
-    """Sent by one rank in a step."""
+    """Returns the bytes that one rank sends in a step."""
     return round(each.in_node + each.between_nodes / plan.sizes.ranks_per_node)
 
 
@@ -84,7 +84,7 @@ def with_micro_batch(plan: Plan) -> Plan:
 
 def out_of_memory_hint(plan: Plan) -> str:
     if (rows := plan.micro_batch) > 1:
-        return f"out of memory at {rows} rows a pass. Try --micro-batch-size {rows // 2}, with --resume."
+        return f"out of memory at {rows} rows a micro-batch. Try --micro-batch-size {rows // 2}, with --resume."
     more = "more ranks, " if plan.settings.activation_checkpointing else "--activation-checkpointing, more ranks, "
     return f"out of memory at --micro-batch-size 1. Try {more}or a shorter --seq-len."
 
@@ -155,11 +155,11 @@ def show_plan(plan: Plan, reporter: Reporter) -> None:
     rows = [
         ["parameters", f"{plan.model.parameters:,}"],
         ["tokens", f"{show_count(plan.tokens)} = {s.steps:,} steps × {s.batch_size} rows × {s.seq_len}"],
-        ["rule", f"{s.opt}, lr {s.lr:g}"],
+        ["optimizer", f"{s.opt}, lr {s.lr:g}"],
         ["ranks", f"{plan.ranks} ({plan.machine.name})"],
         [
             "step",
-            f"{s.precision}, {counted(plan.micro_batch, 'row')} a pass, {compiling(plan)}",
+            f"{s.precision}, {counted(plan.micro_batch, 'row')} a micro-batch, {compiling(plan)}",
         ],
         ["memory a rank", show_bytes(sum(parts.values()))],
         *([f"  {part}", show_bytes(size)] for part, size in parts.items() if size),

@@ -1,4 +1,4 @@
-"""`--dry-run --gpu NAME`: what each exchange would take on cards and a link that are not at hand."""
+"""`--dry-run --gpu NAME`: what each exchange would take on GPUs and a link that are not at hand."""
 
 import shlex
 from dataclasses import replace
@@ -17,10 +17,10 @@ from eftdist.plan import estimates
 from eftdist.reporter import Reporter
 from eftdist.units import counted, show_bit_rate, show_bytes
 
-# Guesses, until they have been measured on cards.
+# Guesses, until they have been measured on GPUs.
 _MFU = 0.35  # of the passes and of Newton–Schulz
 _BANDWIDTH_USE = 0.7  # of the update, which reads and writes its state, and reads the gradient
-_IN_NODE_RATE = 10e9  # bytes a second between a node's cards, over PCIe
+_IN_NODE_RATE = 10e9  # bytes a second between a node's GPUs, over PCIe
 _OVERLAP = 0.5  # of a rank's computing, the part during which gradients can travel: backward, less its first bucket
 _LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
 
@@ -103,10 +103,10 @@ def show_forecast(plan: Plan, given: Values, config: str | None, reporter: Repor
     where = f"{counted(plan.nodes, 'node')} of {plan.local_ranks} × {plan.machine.name}"
     where += f", at {show_bit_rate(rate)}" if plan.nodes > 1 else ""
     header = ["exchange", "memory a rank", "s a step", "days", "against one node", "to the same loss"]
-    reporter.table(f"Estimates, not measurements, at {_MFU:.0%} of the card's peak: {where}", header, rows)
+    reporter.table(f"Estimates, not measurements, at {_MFU:.0%} of the GPU's peak: {where}", header, rows)
     best = max((each for each in (alone, *forecasts) if estimates.fits(each.plan)), key=gain, default=None)
     if not best:
-        reporter.note("None of these fits the card. Try a smaller model, or --engine deepspeed --zero-stage 3.")
+        reporter.note("None of these fits the GPU. Try a smaller model, or --engine deepspeed --zero-stage 3.")
         return
     if best is alone and plan.nodes > 1:
         reporter.note("One node alone is the fastest here. A larger --batch-size gives more nodes more to do.")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from eftdist.exchange import ShardedOptimizer
 from eftdist.parallel import ownership
-from eftdist.parallel.ownership import Dealer, blocks_in, bucket_blocks, length, matrix_weights
+from eftdist.parallel.ownership import BucketMaker, blocks_in, bucket_blocks, length, matrix_weights
 from tests.harness import on_ranks
 from tests.reference import MuonReference, Reference, quantize
 
@@ -88,8 +88,8 @@ def owned(shapes, nodes, ranks_per_node, limit=None):
     for rank in ranks:
         neighbours = [other for other in ranks if other // ranks_per_node == rank // ranks_per_node]
         peers = ranks[rank % ranks_per_node :: ranks_per_node]
-        dealer = Dealer(starts, limit or bucket_blocks(starts[-1], "cuda"), rank, neighbours, peers)
-        spans = [bucket.own for bucket in dealer.by_matrices(0, range(len(shapes)), shapes) if length(bucket.own)]
+        maker = BucketMaker(starts, limit or bucket_blocks(starts[-1], "cuda"), rank, neighbours, peers)
+        spans = [bucket.own for bucket in maker.by_matrices(0, range(len(shapes)), shapes) if length(bucket.own)]
         result.append([i for span in spans for i in range(starts.index(span.start), starts.index(span.stop))])
     return result
 
