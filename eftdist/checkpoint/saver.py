@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,11 @@ WriteModel = Callable[[Path, Any], list[str]]  # writes these weights into a fol
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What a checkpoint's manifest says of the run."""
+
     step: int
     progress: dict[str, Any]
-    shard: Tensors  # this rank's state
-    weights: Tensors
-    notes: dict[str, Any]  # for the manifest
-    trouble: str | None = None  # the error, if an engine failed to write its own files
+    notes: dict[str, Any]
 
 
 def _seal(folder: Path, names: list[str]) -> dict[str, str]:
@@ -55,31 +54,35 @@ class Saver:
         self._gather = world.store_gather("save").gather
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[str | None] | None = None
+        self._began = 0.0  # when the last save began
+        self._trouble: str | None = None  # why this rank could not write its files
         self.timing: dict[str, float] = {}  # the last periodic save's seconds: holding training up, and in all
         self.saved_step = 0  # of the last checkpoint that this process completed
 
-    def draft(self, step: int) -> Path:
+    def _draft(self, step: int) -> Path:
         return step_folder(self._folder.checkpoints, step, PARTIAL)
 
-    def on_host(self, tensors: Tensors) -> Tensors:
-        return tensors
-
-    def start(self, snapshot: Snapshot, held: float | None) -> None:
-        """Returns once the tensors may change again. Call `finish` before the next save. `held` is how long training
-        has already waited for this one, or None if training does not go on."""
-        draft, began = self.draft(snapshot.step), time.perf_counter()
-        model_files, trouble = [], snapshot.trouble
+    def write_shard(self, step: int, export: Callable[[Path], Tensors]) -> None:
+        """Begins a save with this rank's state, which `export` returns. Call `finish` before, and `start` after."""
+        draft, self._began, self._trouble = self._draft(step), time.perf_counter(), None
         try:
+            shard = export(draft)
             draft.mkdir(parents=True, exist_ok=True)
-            save_tensors(snapshot.shard, draft / shard_file(self._rank))
-            if self._write_model:
-                model_files = self._write_model(draft, snapshot.weights)
+            save_tensors(shard, draft / shard_file(self._rank))
         except OSError as error:
-            trouble = gist(error)
-        timing = {} if held is None else self.timing
-        timing["held"] = (held or 0) + time.perf_counter() - began
-        snapshot = replace(snapshot, shard={}, weights={}, trouble=trouble)
-        self._pending = self._thread.submit(self._commit, snapshot, model_files, timing, began)
+            self._trouble = gist(error)
+
+    def start(self, snapshot: Snapshot, weights: Tensors, *, timed: bool) -> None:
+        """Writes the weights, and leaves the rest of the save to the background."""
+        model_files = []
+        try:
+            if self._write_model and not self._trouble:
+                model_files = self._write_model(self._draft(snapshot.step), weights)
+        except OSError as error:
+            self._trouble = gist(error)
+        timing = self.timing if timed else {}
+        timing["held"] = time.perf_counter() - self._began
+        self._pending = self._thread.submit(self._commit, snapshot, model_files, timing)
 
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
@@ -89,8 +92,8 @@ class Saver:
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
 
-    def _commit(self, snapshot: Snapshot, model_files: list[str], timing: dict[str, float], began: float) -> str | None:
-        draft, own, shared, trouble = self.draft(snapshot.step), {}, {}, snapshot.trouble
+    def _commit(self, snapshot: Snapshot, model_files: list[str], timing: dict[str, float]) -> str | None:
+        draft, own, shared, trouble = self._draft(snapshot.step), {}, {}, self._trouble
         try:
             if not trouble:
                 own = _seal(draft, [shard_file(self._rank)])
@@ -118,7 +121,7 @@ class Saver:
             with contextlib.suppress(OSError):  # the next save tries again
                 self._prune()
         self.saved_step = self.saved_step if trouble else snapshot.step
-        timing["writing"] = time.perf_counter() - began
+        timing["writing"] = time.perf_counter() - self._began
         return trouble and f"the checkpoint of step {snapshot.step} was not saved: {trouble}. Earlier ones are kept."
 
     def _prune(self) -> None:

@@ -11,7 +11,7 @@ from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import Settings
 from eftdist.data.mixture import Mixture
 from eftdist.engines.base import Engine, Requests
-from eftdist.errors import Diverged, Exit, Failure, Rejoin, gist
+from eftdist.errors import Diverged, Exit, Failure, Rejoin
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch
 from eftdist.reporter import Reporter
@@ -123,18 +123,11 @@ class Trainer:
             self._save(step, training_goes_on=not leaves)
 
     def _save(self, step: int, *, training_goes_on: bool) -> None:
-        began, trouble = time.perf_counter(), None
-        keep = self.saver.on_host if training_goes_on else dict
-        try:
-            shard = keep(self.engine.save(self.saver.draft(step)))
-        except OSError as error:
-            shard, trouble = {}, gist(error)
+        notes = self.engine.checkpoint_notes() | {"position": self.mixture.position(step), "origin": self.origin}
+        self.saver.write_shard(step, self.engine.save)
         with self.engine.result():
-            weights = self.engine.weights()
-            weights, notes = keep(weights) if self.lock else {}, self.engine.checkpoint_notes()
-            notes |= {"position": self.mixture.position(step), "origin": self.origin}
-            snapshot = Snapshot(step, self.recorder.progress(), shard, weights, notes, trouble)
-            self.saver.start(snapshot, time.perf_counter() - began if training_goes_on else None)
+            snapshot = Snapshot(step, self.recorder.progress(), notes)
+            self.saver.start(snapshot, self.engine.weights(), timed=training_goes_on)
         self.saved_at = time.monotonic()
 
     def _give_up(self, step: int, why: str) -> NoReturn:
