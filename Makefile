@@ -15,7 +15,7 @@ test-slow: .venv/installed
 test-all: .venv/installed
 	$(BIN)/pytest --numprocesses 2
 
-# The CUDA kernels with no card: generated, compiled, and interpreted against eager. Triton gets a folder of
+# The CUDA kernels with no GPU: generated, compiled, and interpreted against eager. Triton gets a folder of
 # its own, so that the other targets run without it.
 kernels: .venv/installed
 	test -d .venv/triton || $(BIN)/pip install --quiet --no-deps --target .venv/triton triton==3.7.1

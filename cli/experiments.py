@@ -11,6 +11,7 @@ from eftdist.config.settings import FIELDS, parse, setting_name
 from eftdist.errors import BadInput, unknown
 from eftdist.units import parse_bit_rate
 
+# The settings that `sweep` and `scale` choose themselves, and so have no flags for.
 _PLACEMENT = (
     "out",
     "resume",
@@ -38,7 +39,7 @@ def report(
         Path | None, typer.Option(metavar="DIR", help="Also write HTML, Markdown, CSV and PNG here.")
     ] = None,
 ) -> None:
-    """Compare runs, finished or not: a table of losses by rule, and curves."""
+    """Compare runs, finished or not: a table of losses by optimizer, and curves."""
     from eftdist.report import report as reports
 
     reports.report(runs, out, View())
@@ -48,10 +49,10 @@ def report(
 def sweep(
     flags: dict[str, Any],
     out: Annotated[Path, _main("The folder for the runs and the report.", metavar="DIR")],
-    config: Annotated[str | None, _main("Settings and a `grid`, or a ready sweep's name.", metavar="FILE|NAME")] = None,
+    config: Annotated[str | None, _main("Settings with a `grid`, or a built-in sweep.", metavar="FILE|NAME")] = None,
     grid: Annotated[list[str] | None, _main("An axis, such as lr=1e-3,2e-3. Repeat it.", metavar="NAME=A,B")] = None,
     seeds: Annotated[str | None, _main("Short for --grid seed=...", metavar="A,B")] = None,
-    jobs: Annotated[str | None, _main("Runs at a time; by default, what the GPUs or cores hold.", metavar="N")] = None,
+    jobs: Annotated[str | None, _main("Runs at a time; by default, one per GPU or core.", metavar="N")] = None,
     slurm: Slurm = False,
 ) -> None:
     """Run a grid over any settings and seeds, and report on it. The same command resumes."""
@@ -68,7 +69,7 @@ def sweep(
         raise typer.Exit(sweeps.sweep(points, out, int(jobs) if jobs else None, View()))
 
 
-def _each(name: str, text: str) -> list[Any]:
+def _parse_list(name: str, text: str) -> list[Any]:
     return list(dict.fromkeys(parse({name: item})[name] for item in text.split(",")))
 
 
@@ -84,11 +85,11 @@ def scale(
     flags: dict[str, Any],
     out: Annotated[Path, _main("The folder for the runs, the JSON and the plot.", metavar="DIR")],
     config: Config = None,
-    nproc: Annotated[str | None, _main("Ranks a node; 1,2 by default, or 1 with --link.", metavar="A,B")] = None,
+    nproc: Annotated[str | None, _main("Ranks per node; 1,2 by default, or 1 with --link.", metavar="A,B")] = None,
     nodes: Annotated[str | None, _main("Node counts; 1 by default, or 1,2 with --link.", metavar="A,B")] = None,
     exchange: Annotated[str, _main("Exchanges to compare.", metavar="A,B")] = "dense,onebit",
     scaling: Annotated[
-        str, _main("strong keeps the batch; weak gives it to each rank.", metavar="A,B")
+        str, _main("strong splits one batch over the ranks; weak gives each rank a whole batch.", metavar="A,B")
     ] = "strong,weak",
     link: Annotated[str | None, _main("Put the nodes behind a link of this rate. Needs root.", metavar="RATE")] = None,
     project: Annotated[str, _main("Links to project for.", metavar="RATE,RATE")] = "1gbit,10gbit",
@@ -99,9 +100,11 @@ def scale(
     scalings = list(dict.fromkeys(name.strip().lower() for name in scaling.split(",")))
     for name in set(scalings) - {"strong", "weak"}:
         raise unknown("scaling", name, ["strong", "weak"])
-    counts = _each("nodes", nodes or ("1,2" if link else "1")), _each("nproc", nproc or ("1" if link else "1,2"))
-    rate, projected = _rate("--link", link) if link else None, [_rate("--project", each) for each in project.split(",")]
-    if rate and (slurm or max(counts[0]) == 1):
+    node_counts = _parse_list("nodes", nodes or ("1,2" if link else "1"))
+    rank_counts = _parse_list("nproc", nproc or ("1" if link else "1,2"))
+    rate = _rate("--link", link) if link else None
+    projected = [_rate("--project", each) for each in project.split(",")]
+    if rate and (slurm or max(node_counts) == 1):
         raise BadInput("--link shapes a link between nodes on this machine, so it needs --nodes above 1 and no --slurm")
     from eftdist.config.overrides import read_config, refuse_code_from_files
     from eftdist.config_files import find_config, read_mapping
@@ -111,7 +114,7 @@ def scale(
     if config:
         refuse_code_from_files(read_config(config), flags)
         given = {setting_name(key): x for key, x in read_mapping(find_config(config, "recipes")).items()} | flags
-    cases = scales.cases(given, scalings, _each("exchange", exchange), *counts, rate)
+    cases = scales.cases(given, scalings, _parse_list("exchange", exchange), node_counts, rank_counts, rate)
     if slurm:
         scales.write_slurm_job(given, cases, out, View())
     else:

@@ -9,7 +9,7 @@ import typer
 from eftdist.cli.terminal import say, show_table
 from eftdist.errors import BadInput, unknown
 
-# Named by text, because importing any of them imports torch.
+# These are imported on use, because each imports torch.
 SMALL = {
     "logistic": "eftdist.lab.logistic:run",
     "bounds": "eftdist.lab.bounds:run",
@@ -30,11 +30,11 @@ def lab(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the data, the noise and the weights.")] = 0,
     dataset: Annotated[str | None, _vision("cifar10 (the default), cifar100 or tiny-imagenet.")] = None,
     model: Annotated[str | None, _vision("vgg11, resnet34 (the default) or densenet121; vit on tiny-imagenet.")] = None,
-    opt: Annotated[str | None, _vision("The update rule; peftom by default.")] = None,
+    opt: Annotated[str | None, _vision("The optimizer; peftom by default.")] = None,
     data: Annotated[Path | None, _vision("A local folder of images to read in place of the hub's copy.")] = None,
-    epochs: Annotated[int | None, _vision("Replaces the recipe's; the schedule stretches to fit.")] = None,
-    lr: Annotated[float | None, _vision("Replaces the recipe's.")] = None,
-    p2: Annotated[float | None, _vision("Replaces the recipe's.")] = None,
+    epochs: Annotated[int | None, _vision("Epochs, in place of the paper's. The schedule stretches to fit.")] = None,
+    lr: Annotated[float | None, _vision("The learning rate, in place of the paper's.")] = None,
+    p2: Annotated[float | None, _vision("The optimizer's exponent p2, in place of the paper's.")] = None,
 ) -> None:
     """Run one of the papers' small experiments. Repeat a vision command to resume it."""
     if name not in NAMES:

@@ -1,4 +1,4 @@
-"""Child processes that end with their parent, the signals that ask a run to pause, and output that cannot end it."""
+"""Starts child processes that die with their parent, handles pause signals, and makes printing safe from errors."""
 
 import ctypes
 import io
@@ -29,13 +29,14 @@ class _LossyOutput(io.FileIO):
                 self._stalled = not select.select([], [self], [], 0 if self._stalled else _READER_SECONDS)[1]
                 if self._stalled:
                     break
-                rest = rest[os.write(self.fileno(), rest[: select.PIPE_BUF]) :]  # a pipe with room takes that at once
+                rest = rest[os.write(self.fileno(), rest[: select.PIPE_BUF]) :]  # a write this small cannot block
         return len(data)
 
 
 def make_output_lossy() -> None:
-    """For a process whose work matters more than what it prints. Streams that a caller has replaced stay theirs."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or the next file to be opened would get the output
+    """Makes stdout and stderr drop output instead of raising or blocking, unless the caller has replaced them."""
+    # Fill any closed standard descriptor, or the next file to be opened would take it and receive the output.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
@@ -45,13 +46,13 @@ def make_output_lossy() -> None:
             setattr(sys, name, io.TextIOWrapper(lossy, stream.encoding, "backslashreplace", line_buffering=True))
 
 
-def _heeded_signals() -> list[signal.Signals]:
+def _handled_signals() -> list[signal.Signals]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in PAUSE_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
 
 
 def die_with_parent(parent: int) -> None:
-    """The kernel does it, so it works after SIGKILL, and on a child that is frozen."""
+    """Has the kernel kill this process when its parent dies. That works after SIGKILL, and on a frozen child."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
@@ -59,14 +60,14 @@ def die_with_parent(parent: int) -> None:
 
 def _child(parent: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     die_with_parent(parent)
-    for number in _heeded_signals():
+    for number in _handled_signals():
         signal.signal(number, signal.SIG_DFL)
     make_output_lossy()
     function(*arguments)
 
 
 def start(function: Callable[..., Any], *arguments: Any, cuda: bool) -> BaseProcess:
-    """A fork skips ten seconds of imports and shares their memory, but CUDA doesn't survive one."""
+    """Forks, which skips ten seconds of imports and shares their memory. CUDA cannot be forked, so it spawns."""
     context: Any = multiprocessing.get_context("spawn" if cuda else "fork")
     process = context.Process(target=_child, args=(os.getpid(), function, arguments))
     process.start()
@@ -75,7 +76,7 @@ def start(function: Callable[..., Any], *arguments: Any, cuda: bool) -> BaseProc
 
 @contextmanager
 def on_pause_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in _heeded_signals()}
+    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in _handled_signals()}
     try:
         yield
     finally:

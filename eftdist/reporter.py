@@ -1,4 +1,4 @@
-"""How the library speaks to whoever is watching. This one is silent; the command line's draws."""
+"""The interface for messages and progress. This base class is silent, and the command line's subclass prints."""
 
 from typing import Any, Self
 
@@ -14,19 +14,19 @@ class Reporter:
         pass
 
     def progress(self, task: str, done: int, total: int) -> None:
-        """Work before or beside training. `done == total` ends the task."""
+        """Reports on work other than training, such as tokenizing. `done == total` ends the task."""
 
     def table(self, title: str, header: list[str], rows: list[list[str]]) -> None:
         pass
 
     def training(self, steps: int, dense_bytes: int) -> None:
-        """The loop is about to start. `dense_bytes` is what a dense exchange would send in a step."""
+        """Called before the first step. `dense_bytes` is what a dense exchange would send in a step."""
 
     def logged(self, record: dict[str, Any]) -> None:
-        """A line of metrics.jsonl."""
+        """Called with each record that goes into metrics.jsonl."""
 
     def close(self) -> None:
-        """Gives the terminal back."""
+        """Ends any live display, so that others can print."""
 
     def __enter__(self) -> Self:
         return self

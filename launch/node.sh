@@ -1,5 +1,5 @@
 #!/bin/sh
-# Nodes by hand. Run this on each, with the same settings and its own number:
+# Starts one node of a run. Run this on each machine, with the same settings and its own number:
 #   launch/node.sh 0 2 192.168.1.10 --model llama-350m --exchange onebit --out runs/350m
 #   launch/node.sh 1 2 192.168.1.10 --model llama-350m --exchange onebit --out runs/350m
 if [ "$#" -lt 3 ]; then

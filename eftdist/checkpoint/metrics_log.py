@@ -1,4 +1,4 @@
-"""metrics.jsonl, which only reports: no trouble with it may end a run."""
+"""Reads and writes metrics.jsonl. The file is only a log, so no error with it may end a run."""
 
 import contextlib
 import json
@@ -23,20 +23,20 @@ def _parse(line: bytes) -> Record | None:
 
 
 def _lines(path: Path) -> list[bytes]:
-    """The last may be cut short, by a crash or because it is being written, and is left out."""
+    """Returns the whole lines. The last one may be cut short, by a crash or because it is being written."""
     return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
 
 
 def read_metrics(path: Path) -> list[Record]:
-    """Passes over damaged lines."""
+    """Returns the records, and skips damaged lines."""
     return [record for record in map(_parse, _lines(path)) if record]
 
 
 class MetricsLog:
-    """Appends whole lines. Those that find no room wait in memory, and go out with the next."""
+    """Appends whole lines. A line that cannot be written waits in memory, and is retried with the next."""
 
     def __init__(self, path: Path, through_step: int, reporter: Reporter) -> None:
-        """Cuts off the steps that are about to be run again, which needs no room on the disk."""
+        """Drops the lines after `through_step`, whose steps will run again. Truncating works on a full disk too."""
         self._path, self._reporter, self._waiting, self._warned = path, reporter, b"", False
         self._length = 0
         for line in _lines(path):

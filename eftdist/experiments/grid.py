@@ -13,19 +13,19 @@ from eftdist.errors import BadInput
 from eftdist.storage import digest
 
 MAX_RUNS = 10_000
-_OWN_TO_THE_SWEEP = ("out", "resume", "nodes", "node_rank", "master_addr", "master_port")
+_SET_BY_THE_SWEEP = ("out", "resume", "nodes", "node_rank", "master_addr", "master_port")
 
 Axes = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
 class Point:
-    coordinates: dict[str, Any]  # parsed
+    coordinates: dict[str, Any]  # the parsed values of the swept settings
     given: dict[str, Any]  # every setting, as the user wrote it
 
     @property
     def name(self) -> str:
-        """The same for the same values, however they were spelled or ordered, so that a sweep can resume and grow."""
+        """Names the run's folder. Spelling and order do not change it, so a sweep can resume and grow."""
         exact = ",".join(f"{name}={value}" for name, value in sorted(self.coordinates.items()))
         safe = re.sub(r"[^\w=,.+-]+", "_", exact, flags=re.ASCII)
         return exact if safe == exact and len(exact) <= 120 else f"{safe[:100]}-{digest(exact)[:8]}"
@@ -53,21 +53,21 @@ def flag_axes(grids: list[str], seeds: str | None) -> Axes:
 
 
 def points(config: str | None, flags: dict[str, Any], axes: Axes) -> list[Point]:
-    """Flags win over the file: a plain one fixes a setting that the file sweeps."""
+    """Lists the runs. Flags win over the file, so `--lr 0.01` fixes a rate that the file sweeps."""
     base, grids = {}, [axes]
     if config:
         path = find_config(config, "sweeps")
         base = read_mapping(path)
         listed = base.pop("grid", {})
-        own = [_axes(each, str(path)) for each in (listed if isinstance(listed, list) else [listed])]
+        file_grids = [_axes(each, str(path)) for each in (listed if isinstance(listed, list) else [listed])]
         parse(base, str(path))
         base = {setting_name(key): value for key, value in base.items()}
-        for opt in [base.get("opt") or "", *(opt for grid in own for opt in grid.get("opt", []))]:
+        for opt in [base.get("opt") or "", *(opt for grid in file_grids for opt in grid.get("opt", []))]:
             refuse_code_from_files({"opt": opt}, flags | axes)
-        grids = [{name: values for name, values in grid.items() if name not in flags} | axes for grid in own]
+        grids = [{name: values for name, values in grid.items() if name not in flags} | axes for grid in file_grids]
     if not grids or not all(grids):
         raise BadInput("nothing to sweep: give --grid SETTING=VALUE,VALUE or --seeds, or `grid` in the --config")
-    if taken := [name for name in _OWN_TO_THE_SWEEP if name in base or any(name in grid for grid in grids)]:
+    if taken := [name for name in _SET_BY_THE_SWEEP if name in base or any(name in grid for grid in grids)]:
         raise BadInput(f"a sweep sets {taken[0]} itself")
     if (size := sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_RUNS:
         raise BadInput(f"the grid has {size:,} runs, and the limit is {MAX_RUNS:,}")

@@ -1,4 +1,4 @@
-"""One run on several nodes of this machine: on loopback, or each in a namespace behind a shaped link."""
+"""Runs one job on several nodes of this machine: on loopback, or each in a namespace behind a shaped link."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from typing import Any
 
 from eftdist.errors import BadInput, Exit, Failure
 from eftdist.experiments import network
-from eftdist.experiments.runner import last_words, start_run, visible_cards
+from eftdist.experiments.runner import last_words, start_run, visible_gpus
 from eftdist.launcher.hardware import Machine
 
 
@@ -18,14 +18,14 @@ def _environment(machine: Machine, node: int, nodes: int, nproc: int) -> dict[st
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, machine.cores // (nodes * nproc))))
     if not machine.gpus:
         return {"OMP_NUM_THREADS": threads}
-    cards = visible_cards(machine.gpus)[node * nproc : (node + 1) * nproc]
-    # Or NCCL sees that the nodes are one machine, and goes round the link.
-    apart = {"NCCL_HOSTID": f"eftdist-node-{node}", "NCCL_IB_DISABLE": "1"} if nodes > 1 else {}
-    return {"OMP_NUM_THREADS": threads, "CUDA_VISIBLE_DEVICES": ",".join(cards), **apart}
+    gpus = visible_gpus(machine.gpus)[node * nproc : (node + 1) * nproc]
+    # Otherwise NCCL sees that the nodes are one machine, and bypasses the link.
+    separate_hosts = {"NCCL_HOSTID": f"eftdist-node-{node}", "NCCL_IB_DISABLE": "1"} if nodes > 1 else {}
+    return {"OMP_NUM_THREADS": threads, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **separate_hosts}
 
 
 def run_on_nodes(values: dict[str, Any], nodes: int, rate: float | None, machine: Machine) -> int | None:
-    """Trains into values["out"]. Gives the bytes that node 0 put on a shaped link, by the kernel's count."""
+    """Trains into values["out"]. Returns the bytes that node 0 put on a shaped link, by the kernel's count."""
     out, nproc = Path(values["out"]), values.get("nproc", 1)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -58,21 +58,22 @@ def start_run(
 
 
 def last_words(log: Path) -> str:
+    """Returns the last line of a run's log, which names the cause if the run failed."""
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return f"{lines[-1] if lines else 'it left no message'} (see {log})"
 
 
-def visible_cards(gpus: int) -> list[str]:
+def visible_gpus(gpus: int) -> list[str]:
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:gpus] if named else [str(card) for card in range(gpus)]
+    return named.split(",")[:gpus] if named else [str(index) for index in range(gpus)]
 
 
 def shell_command(given: dict[str, Any], out: Path) -> str:
-    """The same run for a job script, with its settings in a file beside `out`. Only a flag may name a rule's file."""
+    """Returns the run's command for a job script, and writes its settings to a file beside `out`."""
     config = out.with_name(f"{out.name}.yaml")
     config.parent.mkdir(parents=True, exist_ok=True)
     config.write_text(yaml.safe_dump(given, allow_unicode=True), encoding="utf-8")
-    rule = [word for name in RULE_SETTINGS if given.get(name) for word in (flag(name), given[name])]
-    return shlex.join(
-        [sys.executable, "-m", "eftdist", "pretrain", "--config", str(config), *rule, "--out", str(out), "--resume"]
-    )
+    # A config file may not name an optimizer's Python file, so optimizers are given as flags too.
+    optimizers = [word for name in RULE_SETTINGS if given.get(name) for word in (flag(name), given[name])]
+    arguments = ["--config", str(config), *optimizers, "--out", str(out), "--resume"]
+    return shlex.join([sys.executable, "-m", "eftdist", "pretrain", *arguments])

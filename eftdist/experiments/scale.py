@@ -42,7 +42,7 @@ class Case:
     nodes: int
     nproc: int
     batch_size: int
-    link: float | None  # bits a second
+    link: float | None  # bit/s
 
     @property
     def name(self) -> str:
@@ -91,7 +91,7 @@ def _measured(case: Case, out: Path) -> dict[str, Any]:
 
 
 def _with_efficiency(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Tokens a second and rank, against the smallest dense run, or else the smallest run."""
+    """Adds each run's throughput per rank, relative to the run with the fewest ranks (the dense one, if any)."""
     base = min(rows, key=lambda row: (row["ranks"], not EXCHANGES[row["exchange"]].exact))
     return [
         row | {"efficiency": row["tokens_per_s"] / row["ranks"] * base["ranks"] / base["tokens_per_s"]} for row in rows
@@ -99,39 +99,39 @@ def _with_efficiency(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _flops(row: dict[str, Any], model: Any, vocabulary: int) -> float:
-    """Of a rank's step, with as many rows as it had when it was measured."""
+    """Returns the FLOPs of one rank's step, at the batch size per rank that was measured."""
     tokens = row["batch_size"] / row["ranks"] * row["seq_len"]
     return tokens * model_spec(model, vocabulary, row["seq_len"]).flops_per_token
 
 
-def _both_ways(row: dict[str, Any]) -> float:
-    """Bytes a parameter. Between two nodes, each sends half of them."""
+def _bytes_per_parameter(row: dict[str, Any]) -> float:
+    """Returns the bytes exchanged per parameter. Between two nodes, each sends half of them."""
     parts = row["ranks"] if EXCHANGES[row["exchange"]].synchronous else 2
     return row["wire_bytes"] / row["parameters"] * parts / (row["ranks"] - 1)
 
 
 def _link_rate(rows: list[dict[str, Any]]) -> tuple[float | None, float]:
-    """The payload's bits a second between nodes, from the run that waited longest; and its share of the nominal."""
+    """Infers the link's payload rate in bit/s, and its share of the nominal rate, from the run that waited most."""
     spread = [row for row in rows if row["nodes"] > 1 and row["nproc"] == 1 and row["wait_seconds"]]
     spread = [row for row in spread if EXCHANGES[row["exchange"]].synchronous]
     if not spread:
         return None, TCP_PAYLOAD
     row = max(spread, key=lambda row: row["wait_seconds"] / row["step_seconds"])
     rate = 8 * row["wire_bytes"] / transfer_behind(row["wait_seconds"], row["compute_seconds"])
-    bound = row["link"] and row["wait_seconds"] > row["compute_seconds"]
-    return rate, min(1.0, rate / row["link"]) if bound else TCP_PAYLOAD
+    link_bound = row["link"] and row["wait_seconds"] > row["compute_seconds"]
+    return rate, min(1.0, rate / row["link"]) if link_bound else TCP_PAYLOAD
 
 
 def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: float) -> list[dict[str, Any]]:
     found = []
     for exchange in dict.fromkeys(row["exchange"] for row in rows):
-        # With one rank a node, or one node, all ranks are peers and `wire_bytes` tells the bytes a parameter.
+        # With one rank a node, or one node, all ranks are peers and `wire_bytes` gives the bytes per parameter.
         flat = [r for r in rows if r["exchange"] == exchange and r["ranks"] > 1 and 1 in (r["nodes"], r["nproc"])]
         if not flat:
             continue
         row = max(flat, key=lambda row: (row["nodes"], row["ranks"]))
         rate = row["compute_seconds"] / _flops(row, row["model"], row["vocabulary"])
-        known = projection.Calibration(rate, _both_ways(row), efficiency, EXCHANGES[exchange].synchronous)
+        known = projection.Calibration(rate, _bytes_per_parameter(row), efficiency, EXCHANGES[exchange].synchronous)
         sizes = [(row["model"], row["ranks"], 1, row["vocabulary"]), *((*size, _T5_VOCABULARY) for size in _PROJECTED)]
         for (model, nodes, nproc, vocabulary), link in product(sizes, links):
             count = model_spec(model, vocabulary, row["seq_len"]).parameters
@@ -156,7 +156,8 @@ def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float],
     if any(case.link for case in waiting):
         with network.Network(2, max(case.link or 0 for case in waiting)):
             pass  # fails now, with what it needs, if namespaces are not allowed
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.cores // max(most, 1))))  # a rank is the same in all
+    # A rank gets the same threads in every case, so that the cases compare.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.cores // max(most, 1))))
     for number, case in enumerate(waiting, 1):
         reporter.note(f"[{number}/{len(waiting)}] {case.name}")
         run_on_nodes(_values(given, case, out), case.nodes, case.link, machine)
@@ -172,7 +173,7 @@ def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float],
 
 
 def write_slurm_job(given: dict[str, Any], wanted: list[Case], out: Path, reporter: Reporter) -> None:
-    """One allocation, large enough for the largest case, runs them in turn."""
+    """Writes a script that runs the cases one after another, in an allocation that fits the largest."""
     lines = ["#!/bin/bash", "#SBATCH --job-name=eftdist-scale", f"#SBATCH --ntasks={max(c.nodes for c in wanted)}"]
     lines += ["#SBATCH --spread-job", "set -e", f"cd {shlex.quote(str(Path.cwd()))}"]
     for case in {case.name: case for case in wanted}.values():

@@ -8,6 +8,7 @@ from eftdist.report.figures import figure
 from eftdist.units import show_bit_rate, show_bytes, show_count
 
 _TIMES = ("step_seconds", "compute_seconds", "wait_seconds")
+_TIME_HEADER = ("step", "compute", "waiting")
 
 
 def _times(row: dict[str, Any]) -> list[str]:
@@ -18,39 +19,26 @@ def _layout(row: dict[str, Any]) -> str:
     return f"{row['nodes']} × {row['ranks'] // row['nodes']}"
 
 
+def _measured_cells(row: dict[str, Any]) -> list[str]:
+    speed = [show_count(row["tokens_per_s"]), f"{row['efficiency']:.0%}"]
+    sizes = [show_bytes(row["wire_bytes"]), show_bytes(row["peak_memory_bytes"])]
+    return [row["scaling"], row["exchange"], _layout(row), *_times(row), *speed, *sizes]
+
+
+def _projected_cells(row: dict[str, Any]) -> list[str]:
+    return [row["model"], row["exchange"], _layout(row), show_bit_rate(row["link"]), *_times(row)]
+
+
 def tables(results: dict[str, Any]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    """Yields the title, header and rows of each table."""
     rate = results["measured_link_rate"]
-    yield (
-        "Measured" + (f"; the link between nodes carried {show_bit_rate(rate)}" if rate else ""),
-        [
-            "scaling",
-            "exchange",
-            "nodes × ranks",
-            "step",
-            "compute",
-            "waiting",
-            "tokens/s",
-            "efficiency",
-            "sent",
-            "memory",
-        ],
-        [
-            [
-                *(row["scaling"], row["exchange"], _layout(row), *_times(row), show_count(row["tokens_per_s"])),
-                *(f"{row['efficiency']:.0%}", show_bytes(row["wire_bytes"]), show_bytes(row["peak_memory_bytes"])),
-            ]
-            for row in results["measured"]
-        ],
-    )
+    title = f"Measured; the link between nodes carried {show_bit_rate(rate)}" if rate else "Measured"
+    header = ["scaling", "exchange", "nodes × ranks", *_TIME_HEADER, "tokens/s", "efficiency", "sent", "memory"]
+    yield title, header, [_measured_cells(row) for row in results["measured"]]
     if results["projected"]:
-        yield (
-            "Projections, not measurements: the same hardware and rows a rank, at other sizes and on other links",
-            ["model", "exchange", "nodes × ranks", "link", "step", "compute", "waiting"],
-            [
-                [r["model"], r["exchange"], _layout(r), show_bit_rate(r["link"]), *_times(r)]
-                for r in results["projected"]
-            ],
-        )
+        title = "Projections, not measurements: the same hardware and rows per rank, at other sizes and on other links"
+        header = ["model", "exchange", "nodes × ranks", "link", *_TIME_HEADER]
+        yield title, header, [_projected_cells(row) for row in results["projected"]]
 
 
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
@@ -62,8 +50,8 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
             labels = [f"{row['exchange']}, {_layout(row)}" for row in own]
             compute, waiting = ([row[name] * 1e3 for row in own] for name in _TIMES[1:])
             parts = [time.barh(labels, compute, color="C0"), time.barh(labels, waiting, left=compute, color="C1")]
-            time.set(title=f"{scaling.capitalize()} scaling", xlabel="ms a step", ylabel="nodes × ranks")
+            time.set(title=f"{scaling.capitalize()} scaling", xlabel="ms per step", ylabel="nodes × ranks")
             bars = speed.barh(labels, [row["tokens_per_s"] for row in own], color="C2")
             speed.bar_label(bars, [f"{row['efficiency']:.0%}" for row in own], padding=3)
-            speed.set(title="Throughput, and efficiency a rank", xlabel="tokens/s", yticks=[])
+            speed.set(title="Throughput, and efficiency per rank", xlabel="tokens/s", yticks=[])
         page.legend(parts, ["compute", "waiting"], loc="outside lower center", ncols=2)

@@ -12,7 +12,7 @@ from eftdist.config.overrides import Overrides
 from eftdist.config.settings import parse
 from eftdist.errors import BadInput, Exit
 from eftdist.experiments.grid import Point
-from eftdist.experiments.runner import last_words, shell_command, start_run, visible_cards
+from eftdist.experiments.runner import last_words, shell_command, start_run, visible_gpus
 from eftdist.launcher import hardware
 from eftdist.report.report import report
 from eftdist.reporter import Reporter
@@ -21,7 +21,7 @@ from eftdist.units import counted
 
 
 def _values(point: Point, out: Path) -> dict[str, Any]:
-    """One rank a run unless asked: runs side by side use cards better than ranks do."""
+    """Gives each run one rank by default, since separate runs use several GPUs better than one run does."""
     return {"nproc": 1} | parse(point.given) | {"out": str(out / point.name), "resume": True, "nodes": 1}
 
 
@@ -34,23 +34,23 @@ def _check(points: list[Point], out: Path, machine: hardware.Machine) -> None:
             raise BadInput(f"{point.name}: {error}") from error
 
 
-def _settled(folder: RunFolder) -> bool:
+def _has_ended(folder: RunFolder) -> bool:
     return folder.finished() or folder.summary().get("status") == "diverged"
 
 
 def _slots(machine: hardware.Machine, ranks: int, jobs: int | None) -> list[dict[str, str]]:
-    """The environment of each run that goes at once."""
+    """Returns the environment variables for each of the runs that go on at the same time."""
     jobs = jobs or max(1, (machine.gpus or machine.cores) // ranks)
-    cards, slots = visible_cards(machine.gpus), []
+    gpus, slots = visible_gpus(machine.gpus), []
     for slot in range(jobs):
-        own = {cards[(slot * ranks + rank) % len(cards)] for rank in range(ranks)} if cards else set()
+        own = {gpus[(slot * ranks + rank) % len(gpus)] for rank in range(ranks)} if gpus else set()
         threads = {"OMP_NUM_THREADS": str(max(1, machine.cores // (jobs * ranks)))}
         slots.append(threads | ({"CUDA_VISIBLE_DEVICES": ",".join(sorted(own))} if own else {}))
     return slots
 
 
 def _run_all(waiting: list[Point], out: Path, slots: list[dict[str, str]], cuda: bool, reporter: Reporter) -> set[int]:
-    """Gives the exit codes that came up."""
+    """Runs the points as slots come free, and returns their exit codes."""
     running: dict[Any, tuple[BaseProcess, Point, dict[str, str]]] = {}
     codes: set[int] = set()
     total, ended = len(waiting), 0
@@ -85,7 +85,7 @@ def sweep(points: list[Point], out: Path, jobs: int | None, reporter: Reporter) 
     machine = hardware.probe()
     _check(points, out, machine)
     folders = {point.name: RunFolder(out / point.name) for point in points}
-    waiting = [point for point in points if not _settled(folders[point.name])]
+    waiting = [point for point in points if not _has_ended(folders[point.name])]
     slots = _slots(machine, max(_values(point, out)["nproc"] for point in points), jobs)
     reporter.note(
         f"{counted(len(points), 'run')}, {len(waiting)} to do, {len(slots)} at a time. Their logs are in {out}."

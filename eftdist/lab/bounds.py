@@ -49,7 +49,7 @@ def against_bounds(flow: Flow, problem: Logistic) -> dict[str, Any]:
 
 
 def time_per_decade(flow: Flow, problem: Logistic) -> list[float]:
-    """From each threshold to the next. A flow that arrives in finite time takes less for each."""
+    """Returns the time from each threshold to the next. These times shrink if the flow arrives in finite time."""
     starts = problem.starts([1.0] * len(THRESHOLDS))
     return settling_times(flow, problem, starts, torch.tensor(THRESHOLDS)).diff().tolist()
 

@@ -1,4 +1,4 @@
-"""Steps a rule from many starts at once. `RuleOptimizer` would take them for one model, and share fxts's norm."""
+"""Optimizes from many starts at once. `RuleOptimizer` would treat them as one model, with one norm for fxts."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from eftdist.optim.update import Step, descend
 def iterates(
     gradient: Callable[[Tensor], Tensor], w: Tensor, lr: float | Tensor, rule_name: str, **settings: float
 ) -> Iterator[Tensor]:
-    """w₀, w₁, … without end. `w` is (..., d); `lr` is a number or (..., 1). No weight decay unless it is given."""
+    """Yields w₀, w₁, … forever. `w` is (..., d), and `lr` a number or (..., 1). Weight decay is 0 by default."""
     rule = RULES[rule_name]
     h = rule.hyper(**{"weight_decay": 0.0, **settings})
     state = [torch.zeros_like(w) for _ in rule.state]
@@ -28,7 +28,7 @@ def iterates(
 
 
 def path(points: Iterator[Tensor], steps: int) -> Tensor:
-    """The start and the next `steps` points. (steps + 1, ..., d)"""
+    """Stacks the start and the next `steps` points, as (steps + 1, ..., d)."""
     return torch.stack(list(itertools.islice(points, steps + 1)))
 
 

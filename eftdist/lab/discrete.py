@@ -21,7 +21,7 @@ THEOREMS = {"eft": "theorem 4", "eftom": "theorem 8", "peftom": "theorem 9"}
 
 @dataclass(frozen=True)
 class Theorem:
-    """One rule's statement, from one start. EFT has β = 0."""
+    """The theorem for one optimizer and one starting point. For EFT, β is 0."""
 
     rule: str
     h: Hyper
@@ -42,7 +42,7 @@ class Theorem:
         return 1 / math.sqrt(steps * self.curvature)
 
     def _factors(self) -> tuple[float, float]:
-        """Of gap/(c1·η·K) and of L·C·η/(2·c1)."""
+        """Returns the factors of the bound's two terms, gap/(c1·η·K) and L·C·η/(2·c1)."""
         beta, p = self.h.beta, 1 + self.h.p2
         return {
             "eft": (1.0, 1.0),
@@ -51,12 +51,12 @@ class Theorem:
         }[self.rule]
 
     def bound(self, lr: float, steps: int) -> float:
-        """On the least Σ|g|^(1+p2) for EFT, and on its mean over the steps for the others."""
+        """Bounds the least Σ|g|^(1+p2) for EFT, and its mean over the steps for the others."""
         descent, overshoot = self._factors()
         return (descent * self.gap / (lr * steps) + overshoot * self.curvature * lr / 2) / self.h.c1
 
     def closed_form(self, steps: int) -> float:
-        """On the least Σ|g|^(1+p2) at `chosen_lr`, as printed."""
+        """Bounds the least Σ|g|^(1+p2) at `chosen_lr`, as the paper prints the formula."""
         polyak = 2 * (1 + self.h.beta ** (1 + self.h.p2)) / (1 - self.h.beta)
         descent, overshoot = (polyak, polyak) if self.rule == "peftom" else self._factors()
         root = math.sqrt(self.curvature)
@@ -66,7 +66,7 @@ class Theorem:
 def measure(
     rule: str, h: Hyper, problem: Logistic, distances: list[float], horizons: list[int]
 ) -> list[dict[str, Any]]:
-    """A row for each distance and K, at the theorem's chosen rate and at the largest that it allows."""
+    """Returns a row for each distance and K, at the theorem's chosen rate and at the largest that it allows."""
     cases = []
     for distance, start in zip(distances, problem.starts(distances), strict=True):
         theorem = Theorem.at(rule, h, problem, start)

@@ -9,14 +9,14 @@ from eftdist.errors import Failure
 from eftdist.lab.problems import Logistic
 from eftdist.optim.rules import Hyper, force
 
-MOST_STEPS = 100_000
+MAX_STEPS = 100_000
 
 
 @dataclass(frozen=True)
 class Flow:
-    """ẇ = −F(g); or, with a `rate`, ẇ = −F(m) and ṁ = −rate·(m − g); or, with `polyak` too, ẇ = −F(m/rate).
+    """EFT's flow is ẇ = −F(g). A `rate` makes it EFToM's: ẇ = −F(m) and ṁ = −rate·(m − g).
 
-    The last is PEFToM's v̇ = g − γv, written in m = γv.
+    With `polyak` too it is PEFToM's, ẇ = −F(m/rate). That is the paper's v̇ = g − γv, written in m = γv.
     """
 
     h: Hyper
@@ -28,14 +28,14 @@ class Flow:
 
 
 def settling_times(flow: Flow, problem: Logistic, w: Tensor, thresholds: Tensor, stride: float = 0.05) -> Tensor:
-    """When ‖w − w*‖, and ‖m‖ if there is one, first fall below the threshold, for each row of `w`. (rows,)
+    """Returns, for each row of `w`, the time when ‖w − w*‖ and any momentum ‖m‖ first fall below the threshold.
 
     A row's time step moves it by `stride` of the way that is left, so twelve orders of magnitude cost a few thousand
     steps. Each step is of second order, since Euler's would feed the oscillations of a flow with momentum.
     """
     m = torch.zeros_like(w)
     time = torch.zeros(len(w), dtype=w.dtype)
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         left = torch.maximum(problem.distance(w), m.norm(dim=-1))
         moving = left >= thresholds
         if not moving.any():
@@ -51,11 +51,11 @@ def settling_times(flow: Flow, problem: Logistic, w: Tensor, thresholds: Tensor,
         else:
             w = w + dt * flow.velocity(problem.gradient(halfway))
         time += dt[:, 0]
-    raise Failure(f"{flow} did not settle in {MOST_STEPS} steps")
+    raise Failure(f"{flow} did not settle in {MAX_STEPS} steps")
 
 
 def _lyapunov_time(h: Hyper, mu: float, v0: Tensor, factors: tuple[float, float]) -> Tensor:
-    """Lemmas 1 and 2 for V̇ ≤ −a·V^α − b·V^β, where `factors` multiply c1·(2μ)^α and c2·(2μ)^β."""
+    """Applies lemmas 1 and 2 to V̇ ≤ −a·V^α − b·V^β, where `factors` multiply c1·(2μ)^α and c2·(2μ)^β."""
     alpha, beta = (1 + h.p2) / 2, (3 - h.p1) / 2
     a, b = factors[0] * h.c1 * (2 * mu) ** alpha, factors[1] * h.c2 * (2 * mu) ** beta
     if h.p1 < 1:  # the paper also claims the second form here, where its last term is negative
@@ -64,7 +64,7 @@ def _lyapunov_time(h: Hyper, mu: float, v0: Tensor, factors: tuple[float, float]
 
 
 def time_bounds(flow: Flow, problem: Logistic, w: Tensor) -> dict[str, Tensor]:
-    """The bounds on the settling time from each row of `w`, by their source. The paper's own statement is first."""
+    """Returns bounds on the settling time from each row of `w`, keyed by source, with the paper's own first."""
     h, d, mu, gap = flow.h, problem.d, problem.mu, problem.gap(w)
     if (h.p1, h.p2) == (2, 0):
         return {"appendix F": (2 * gap / mu).sqrt() / (h.c1 + h.c2)}

@@ -10,7 +10,7 @@ from eftdist.optim.rules import Hyper
 
 STEP, STEPS, THRESHOLD = 5e-4, 20_000, 1e-6
 FINITE = {"p1": 1.5, "p2": 0.5, "c1": 1.0, "c2": 1.0}
-# label: rule, settings, published settling time
+# label: optimizer, settings, published settling time
 METHODS: dict[str, tuple[str, dict[str, float], float | None]] = {
     "GD": ("sgd", {}, None),
     "Adam": ("adamw", {}, 2.81),
@@ -51,10 +51,11 @@ def run(seed: int) -> Outcome:
     figure, (left, right) = panels(2)
     clock = torch.arange(STEPS + 1) * STEP
     for label, distance in distances.items():
-        left.semilogy(clock, distance, label=label, linewidth=3 if label == "EFT (p1=1.5, p2=0.5)" else 1)  # or hidden
+        width = 3 if label == "EFT (p1=1.5, p2=0.5)" else 1  # EFToM's curve lies on top of this one
+        left.semilogy(clock, distance, label=label, linewidth=width)
     for start, distance in zip(STARTS, from_starts, strict=True):
         right.semilogy(clock, distance, label=f"‖w₀ − w*‖ = {start}", linewidth=1)
-    for panel, title in ((left, "Each rule, from w = 0"), (right, "EFT (p1=1.5, p2=0.5), from farther away")):
+    for panel, title in ((left, "Each optimizer, from w = 0"), (right, "EFT (p1=1.5, p2=0.5), from farther away")):
         panel.axhline(THRESHOLD, color="black", linestyle=":", linewidth=1)
         panel.set(title=title, xlabel="flow time (s)", ylabel="‖w − w*‖", ylim=(1e-9, 1e2))
         panel.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
@@ -63,7 +64,7 @@ def run(seed: int) -> Outcome:
     tables = [
         Table(
             "Flow time until ‖w − w*‖ < 1e-6, within 10 s",
-            ["rule", "time (s)", "published", "largest distance in the last second"],
+            ["optimizer", "time (s)", "published", "largest distance in the last second"],
             [[label, cell(times[label]), cell(published[label]), cell(floors[label])] for label in METHODS],
         ),
         Table(

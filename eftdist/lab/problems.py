@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class Logistic:
-    """mean log(1 + exp(−y·wᵀx)) + λ‖w‖²/2. The paper names no data: x is normal, and y a noisy linear label."""
+    """The mean of log(1 + exp(−y·wᵀx)), plus λ‖w‖²/2. The paper names no data; x is normal, y a noisy linear label."""
 
     def __init__(self, seed: int, n: int = 200, d: int = 20, penalty: float = 0.1) -> None:
         generator = torch.Generator().manual_seed(seed)
@@ -35,7 +35,7 @@ class Logistic:
         return (w - self.optimum).norm(dim=-1)
 
     def starts(self, distances: list[float]) -> Tensor:
-        """Points at these distances from the optimum, along one random direction. (len(distances), d)"""
+        """Returns points at these distances from the optimum, along one random direction, as (len(distances), d)."""
         return self.optimum + torch.tensor(distances, dtype=torch.float64)[:, None] * self._away
 
 
@@ -71,7 +71,7 @@ class Quadratic:
         self.start = torch.randn(len(self.hessian), generator=generator, dtype=torch.float64)
 
     def block_losses(self, w: Tensor) -> Tensor:
-        """(..., 3), flattest block first."""
+        """Returns each block's loss as (..., 3), with the flattest block first."""
         return (w * self.gradient(w)).unflatten(-1, (-1, self.BLOCK)).sum(-1) / 2
 
     def loss(self, w: Tensor) -> Tensor:

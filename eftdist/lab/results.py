@@ -32,7 +32,7 @@ def cell(value: float | None, absent: str = "never") -> str:
 
 
 def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:
-    """A figure made without pyplot, and so without a display or global state."""
+    """Makes a figure without pyplot, so it needs no display and has no global state."""
     figure = Figure(figsize=(5.5 * columns, 4.3 * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for panel in axes:
@@ -80,7 +80,7 @@ def make_folder(out: Path) -> None:
 
 
 def save(out: Path, experiment: str, settings: dict[str, Any], outcome: Outcome) -> None:
-    """results.json goes first, because it is what marks the folder as this experiment's."""
+    """Writes results.json first, because it is what marks the folder as this experiment's."""
     document = {"format": FORMAT, "experiment": experiment, "settings": settings} | outcome.results
     write_whole(out / "results.json", json.dumps(document, indent=1, allow_nan=False).encode())
     for name, figure in outcome.figures.items():

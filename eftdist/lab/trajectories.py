@@ -1,4 +1,4 @@
-"""Figure 1 of the finite-time paper. It gives no learning rates, so each rule takes its best from one grid."""
+"""Figure 1 of the finite-time paper. It gives no learning rates, so each optimizer takes its best from a grid."""
 
 import itertools
 from typing import Any
@@ -27,7 +27,7 @@ METHODS: dict[str, tuple[str, dict[str, float]]] = {
 
 
 def losses_by_rate(problem: Rosenbrock | Quadratic, rule: str, settings: dict[str, float], steps: int) -> Tensor:
-    """(rates, steps + 1)"""
+    """Returns the loss curve at each learning rate, as (rates, steps + 1)."""
     points = iterates(problem.gradient, problem.start.expand(len(RATES), -1), RATES[:, None], rule, **settings)
     return torch.stack([problem.loss(w) for w in itertools.islice(points, steps + 1)], -1)
 
@@ -35,7 +35,7 @@ def losses_by_rate(problem: Rosenbrock | Quadratic, rule: str, settings: dict[st
 def race(
     problem: Rosenbrock | Quadratic, steps: int, panel: Axes
 ) -> tuple[dict[str, Tensor], dict[str, Any], list[Table]]:
-    """Runs every rule, and draws its loss on `panel`. Returns the paths, the results and their table."""
+    """Runs every optimizer, and draws its loss on `panel`. Returns the paths, the results and their table."""
     paths, rules = {}, {}
     for label, (rule, settings) in METHODS.items():
         losses = losses_by_rate(problem, rule, settings, steps)
@@ -49,8 +49,8 @@ def race(
     panel.set(xlabel="step + 1", ylabel="least loss so far")
     panel.legend(fontsize=8, loc="lower left")
     table = Table(
-        f"Each rule at its best learning rate, for {steps} steps",
-        ["rule", "lr", f"steps to a loss of {TARGET:g}", "final loss", f"steps at lr {SHARED_RATE:g}"],
+        f"Each optimizer at its best learning rate, for {steps} steps",
+        ["optimizer", "lr", f"steps to a loss of {TARGET:g}", "final loss", f"steps at lr {SHARED_RATE:g}"],
         [[label, *map(cell, row.values())] for label, row in rules.items()],
     )
     return paths, {"steps": steps, "target": TARGET, "rules": rules}, [table]

@@ -7,7 +7,7 @@ import torch
 
 from eftdist.lab.nrq import crossing, dynamics, experiment, studies, theory
 from eftdist.lab.nrq.dynamics import Model
-from eftdist.lab.nrq.studies import Bench, Check
+from eftdist.lab.nrq.studies import Check, Simulator
 
 
 def test_without_noise_a_step_is_sgd_on_the_rayleigh_quotient():
@@ -43,7 +43,7 @@ def test_the_printed_kramers_rate_is_twice_the_eigenvalue_in_deep_wells():
     assert theory.kramers_rate(model) / theory.decay_rates(model)[0] == pytest.approx(2, rel=0.1)
 
 
-@pytest.mark.parametrize("model", [studies.SHALLOW, crossing.turning_by(0.08), Model(eigenvalues=(1.0,) * 10)])
+@pytest.mark.parametrize("model", [studies.SHALLOW, crossing.with_angular_update(0.08), Model(eigenvalues=(1.0,) * 10)])
 def test_inverse_iteration_finds_the_first_eigenvalue(model):
     assert theory.slowest_rate(model) == pytest.approx(theory.decay_rates(model)[0], rel=2e-3)
 
@@ -53,7 +53,7 @@ def test_the_power_of_a_small_angular_update_depends_on_the_dimension(p, power, 
     model = replace(studies.SHALLOW, eigenvalues=(0.0,) + (1.0,) * (p - 1))
     monkeypatch.setattr(crossing, "SHALLOW", model)
     barrier = math.sqrt(p - 1) / 2
-    assert theory.small_turn_law(model) == pytest.approx((barrier, power))
+    assert theory.small_update_law(model) == pytest.approx((barrier, power))
     assert crossing.fit() == (pytest.approx(power, abs=0.1), pytest.approx(barrier, rel=1e-3))
 
 
@@ -84,5 +84,5 @@ def test_sgd_and_its_sde_meet_the_theory_and_not_its_misprints(monkeypatch):
 
 
 def test_scale_equivalence_fails_for_eft():
-    (check,) = studies.scale_equivalence(Bench("", functools.partial(dynamics.optimizer, rule="eft"), 100, 0))
+    (check,) = studies.scale_equivalence(Simulator("", functools.partial(dynamics.optimizer, rule="eft"), 100, 0))
     assert not check.holds

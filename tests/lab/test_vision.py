@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from eftdist.config_files import shipped
 from eftdist.errors import BadInput, Diverged
 from eftdist.lab.vision import experiment, flat
 from eftdist.lab.vision.images import augment, load_images
 from eftdist.lab.vision.models import model_maker
-from eftdist.lab.vision.recipes import find_recipe, tables
+from eftdist.lab.vision.recipes import find_recipe
 from eftdist.optim import RuleOptimizer
 from eftdist.optim.fusion import can_compile
 
@@ -31,7 +32,7 @@ def interrupt(line):
 
 
 def test_every_model_has_a_valid_recipe_and_accuracy_for_every_rule():
-    for dataset, table in tables().items():
+    for dataset, table in shipped("vision.yaml").items():
         assert table["rules"].keys() == set(PAPERS_RULES)
         for rule, row in table["rules"].items():
             assert all(len(value) == len(table["models"]) for value in row.values() if isinstance(value, list))

@@ -11,44 +11,46 @@ from matplotlib.figure import Figure
 
 from eftdist.lab.nrq import theory
 from eftdist.lab.nrq.dynamics import Model
-from eftdist.lab.nrq.studies import AS_PRINTED, SHALLOW, Bench, Check, crossing_rate
+from eftdist.lab.nrq.studies import AS_PRINTED, SHALLOW, Check, Simulator, crossing_rate
 from eftdist.lab.results import panels
 
 SIMULATED = {0.2: 600, 0.16: 1500, 0.12: 4000}  # Δ: steps
 SMALL = torch.linspace(0.003, 0.012, 10, dtype=torch.float64)  # (p − 2)/4κ is 0.008 to 0.032, as D.4.5 asks
 
 
-def turning_by(delta: float) -> Model:
+def with_angular_update(delta: float) -> Model:
     return replace(SHALLOW, decay=delta**2 / (2 * SHALLOW.lr))
 
 
 def _eigenvalues(deltas: torch.Tensor) -> torch.Tensor:
-    return deltas.new_tensor([theory.slowest_rate(turning_by(delta)) for delta in deltas.tolist()])
+    return deltas.new_tensor([theory.slowest_rate(with_angular_update(delta)) for delta in deltas.tolist()])
 
 
 def fit() -> tuple[float, float]:
-    """The b and C of μ₁ ∝ Δ^b·exp(−C/Δ) at small Δ."""
+    """Fits b and C in μ₁ ∝ Δ^b·exp(−C/Δ) at small Δ."""
     terms = torch.stack([torch.ones_like(SMALL), SMALL.log(), -1 / SMALL], 1)
     _, power, barrier = torch.linalg.lstsq(terms, _eigenvalues(SMALL).log()[:, None]).solution[:, 0].tolist()
     return power, barrier
 
 
-def examine(benches: list[Bench]) -> tuple[list[Check], Figure]:
+def examine(simulators: list[Simulator]) -> tuple[list[Check], Figure]:
     figure, (rates, prefactors) = panels(2)
     checks = []
-    for bench, marker in zip(benches, "ox", strict=True):
-        crowd = replace(bench, walkers=2 * bench.walkers)  # few cross at the smallest Δ
-        measured = {delta: crossing_rate(crowd, turning_by(delta), steps)[0] for delta, steps in SIMULATED.items()}
+    for simulator, marker in zip(simulators, "ox", strict=True):
+        larger = replace(simulator, walkers=2 * simulator.walkers)  # few cross at the smallest Δ
+        measured = {
+            delta: crossing_rate(larger, with_angular_update(delta), steps)[0] for delta, steps in SIMULATED.items()
+        }
         for delta, rate in measured.items():
-            name = f"{bench.label}: rate of crossing at Δ = {delta}, against μ₁ (D.4.6)"
-            checks.append(Check(name, rate, "≈", theory.slowest_rate(turning_by(delta)), 0.25))
-        rates.semilogy([1 / delta for delta in measured], list(measured.values()), marker, label=bench.label)
+            name = f"{simulator.label}: rate of crossing at Δ = {delta}, against μ₁ (D.4.6)"
+            checks.append(Check(name, rate, "≈", theory.slowest_rate(with_angular_update(delta)), 0.25))
+        rates.semilogy([1 / delta for delta in measured], list(measured.values()), marker, label=simulator.label)
     deltas = torch.linspace(0.1, 0.22, 13, dtype=torch.float64)
     rates.semilogy(1 / deltas, _eigenvalues(deltas), "k:", label="μ₁")
     rates.set(title="Walkers cross at the rate μ₁", xlabel="1/Δ", ylabel="rate of crossing between ±e₁")
 
     power, barrier = fit()
-    exponent, corrected = theory.small_turn_law(SHALLOW)
+    exponent, corrected = theory.small_update_law(SHALLOW)
     checks += [
         Check("μ₁ ∝ Δ^b·exp(−C/Δ) at small Δ: C (D.4.6)", barrier, "≈", exponent, 0.01),
         Check("μ₁ ∝ Δ^b·exp(−C/Δ) at small Δ: b (D.4.6, corrected)", power, "≈", corrected, 0.05),

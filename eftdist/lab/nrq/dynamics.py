@@ -32,7 +32,7 @@ def squared_norm(x: Tensor) -> Tensor:
 
 
 def _noisy_tangent(model: Model, unit: Tensor, dt: float, generator: torch.Generator) -> Tensor:
-    """P·(A·X̃·dt + σ·dB), where P projects away from X̃."""
+    """Returns P·(A·X̃·dt + σ·dB), where P projects away from X̃."""
     pull = torch.randn(unit.shape, generator=generator).mul_(model.sigma * math.sqrt(dt))
     pull.addcmul_(torch.tensor(model.eigenvalues)[:, None], unit, value=dt)
     return pull.addcmul_(unit, (unit * pull).sum(0), value=-1)
@@ -47,7 +47,7 @@ def optimizer(model: Model, x: Tensor, generator: torch.Generator, rule: str = "
 
 
 def sde(model: Model, x: Tensor, generator: torch.Generator, substeps: int = 2) -> Iterator[Tensor]:
-    """Equations 9 and 10, for the direction and M = ‖X‖², by Euler-Maruyama. A unit of time stands for a step."""
+    """Integrates equations 9 and 10, for the direction and M = ‖X‖², by Euler-Maruyama. A step is a unit of time."""
     m, dt, trace = squared_norm(x), 1 / substeps, (model.p - 1) * model.sigma**2
     unit = x / m.sqrt()
     while True:
@@ -60,7 +60,7 @@ def sde(model: Model, x: Tensor, generator: torch.Generator, substeps: int = 2) 
 
 
 def place(model: Model, walkers: int, norm: float, alignment: float, generator: torch.Generator) -> Tensor:
-    """Starts with ‖X‖² = `norm` and f = (e₁ᵀX̃)² = `alignment`, on the side of +e₁, and otherwise random."""
+    """Returns random starts with ‖X‖² = `norm` and f = (e₁ᵀX̃)² = `alignment`, on the side of +e₁."""
     rest = torch.randn(model.p - 1, walkers, generator=generator)
     rest *= ((1 - alignment) / squared_norm(rest)).sqrt()
     return math.sqrt(norm) * torch.cat([torch.full((1, walkers), math.sqrt(alignment)), rest])
@@ -68,7 +68,7 @@ def place(model: Model, walkers: int, norm: float, alignment: float, generator: 
 
 @dataclass(frozen=True)
 class Trace:
-    """Every `every` steps, each walker's state. The tensors are (records, walkers)."""
+    """Each walker's state, recorded once in `every` steps. The tensors are (records, walkers)."""
 
     every: int
     norm: Tensor  # M = ‖X‖²
@@ -88,7 +88,7 @@ class Trace:
         return 1 - self.alignment.mean(1)
 
     def settled(self) -> dict[str, float]:
-        """Means over the last third of the run; for the angle, the root mean square."""
+        """Returns the means over the last third of the run. For the angle, it is the root mean square."""
         late = slice(-len(self.norm) // 3, None)
         means = {"norm": self.norm[late].mean(), "angle": self.angle[late].square().mean().sqrt()}
         return {name: float(mean) for name, mean in (means | {"risk": self.risk[late].mean()}).items()}

@@ -36,7 +36,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Simulator:
     label: str
     process: Process
     walkers: int
@@ -53,24 +53,24 @@ def _share_below(trace: Trace, xi: float) -> Tensor:
 
 
 def _decay_rate(steps: Tensor, values: Tensor, high: float, low: float) -> float:
-    """The slope of −log(values), from where they first fall below `high` to where they first fall below `low`."""
+    """Fits the slope of −log(values), from where they first fall below `high` to where they first fall below `low`."""
     least = values.cummin(0).values
     window = (least < high) & (least > low)
     covariance = torch.stack([steps[window], values[window].double().log()]).cov()
     return float(-covariance[0, 1] / covariance[0, 0])
 
 
-def crossing_rate(bench: Bench, model: Model, steps: int) -> tuple[float, Tensor, Tensor]:
-    """How fast walkers that start near +e₁ forget their side; and the steps, with the mean side at each."""
-    trace = bench.simulate(model, theory.equilibrium_norm(model), 0.6, steps)
+def crossing_rate(simulator: Simulator, model: Model, steps: int) -> tuple[float, Tensor, Tensor]:
+    """Returns the rate at which walkers from near +e₁ forget their side, the steps, and the mean side at each."""
+    trace = simulator.simulate(model, theory.equilibrium_norm(model), 0.6, steps)
     side = trace.cosine.sign().mean(1)
     return _decay_rate(trace.steps, side, 0.95, 0.2), trace.steps, side
 
 
-def approach(bench: Bench, norms: Axes, risks: Axes) -> Iterator[Check]:
-    """From a poor direction and too large a norm, on unequal eigenvalues."""
+def approach(simulator: Simulator, norms: Axes, risks: Axes) -> Iterator[Check]:
+    """Checks the approach to equilibrium from a poor direction and too large a norm, on unequal eigenvalues."""
     model, limit, risk = SPREAD, theory.equilibrium_norm(SPREAD), 0.7
-    trace = bench.simulate(model, 1.5 * limit, 1 - risk, 4000)
+    trace = simulator.simulate(model, 1.5 * limit, 1 - risk, 4000)
     settled, steps = trace.settled(), trace.steps
     yield Check("equilibrium norm ‖X‖² (B.1.4)", settled["norm"], "≈", limit, 0.01)
     yield Check("angular update (B.1.4)", settled["angle"], "≈", theory.angular_update(model), 0.01)
@@ -87,9 +87,9 @@ def approach(bench: Bench, norms: Axes, risks: Axes) -> Iterator[Check]:
     risks.set(title="The risk between its bounds (C.0.3)", xlabel="step", ylabel="risk")
 
 
-def equilibrium(bench: Bench, panel: Axes) -> Iterator[Check]:
+def equilibrium(simulator: Simulator, panel: Axes) -> Iterator[Check]:
     model = TWO_LEVELS
-    trace = bench.simulate(model, theory.equilibrium_norm(model), 0.9, 1500)
+    trace = simulator.simulate(model, theory.equilibrium_norm(model), 0.9, 1500)
     risk, late = trace.settled()["risk"], trace.alignment[len(trace.steps) // 3 :].flatten()
     f, probability = theory.stationary(model)
     yield Check("stationary risk (D.3.6, equation 166)", risk, "≈", 1 - float(f @ probability), 0.02)
@@ -107,12 +107,12 @@ def equilibrium(bench: Bench, panel: Axes) -> Iterator[Check]:
     panel.set(title="The stationary density (D.3)", xlabel="f = (e₁ᵀX̃)²", ylabel="density", xlim=(0.8, 1))
 
 
-def tail(bench: Bench, tails: Axes, sides: Axes) -> Iterator[Check]:
+def tail(simulator: Simulator, tails: Axes, sides: Axes) -> Iterator[Check]:
     """μ₁ belongs to crossing between ±e₁. f cannot tell the two apart, so its tail decays at the much larger μ₂."""
     model, norm, xi = SHALLOW, theory.equilibrium_norm(SHALLOW), 0.3
     first, second = theory.decay_rates(model)
     f, probability = theory.stationary(model)
-    trace = replace(bench, walkers=10 * bench.walkers).simulate(model, norm, 0.0, 250, every=2)
+    trace = replace(simulator, walkers=10 * simulator.walkers).simulate(model, norm, 0.0, 250, every=2)
     excess = _share_below(trace, xi) - probability[f < xi].sum()
     rate = _decay_rate(trace.steps, excess, 0.3, 0.03)
     yield Check("tail's decay rate, against μ₁ (D.4.1)", rate, "≥", first)
@@ -122,7 +122,7 @@ def tail(bench: Bench, tails: Axes, sides: Axes) -> Iterator[Check]:
     tails.semilogy(trace.steps, torch.exp(-second * trace.steps), "k:", label="exp(−μ₂t)")
     tails.set(title="The tail's decay (D.4)", xlabel="step", ylabel=f"|P(f < {xi}) − its limit|", ylim=(1e-3, 1.5))
 
-    rate, steps, side = crossing_rate(bench, model, 3000)
+    rate, steps, side = crossing_rate(simulator, model, 3000)
     estimate = theory.kramers_rate(model)
     yield Check("rate of crossing between ±e₁, against μ₁ (D.4)", rate, "≈", first, 0.15)
     yield Check("rate of crossing between ±e₁ (D.4.4, corrected)", rate, "≈", estimate / 2, 0.25)
@@ -133,11 +133,11 @@ def tail(bench: Bench, tails: Axes, sides: Axes) -> Iterator[Check]:
     sides.set(title="Crossing between ±e₁ (D.4)", xlabel="step", ylabel="mean sign of e₁ᵀX")
 
 
-def escape(bench: Bench, panel: Axes) -> Iterator[Check]:
-    """From the least risk that equilibrium allows, with a norm that is too large, as after a cut in the rate."""
+def escape(simulator: Simulator, panel: Axes) -> Iterator[Check]:
+    """Starts from the least risk that equilibrium allows, with too large a norm, as after a cut in the rate."""
     model, allowed_tail = TWO_LEVELS, 0.005
     risk = theory.risk_limit(model, CORRECTED)
-    trace = bench.simulate(model, 2 * theory.escape_norm(model, risk, CORRECTED, XI, allowed_tail), 1 - risk, 4000)
+    trace = simulator.simulate(model, 2 * theory.escape_norm(model, risk, CORRECTED, XI, allowed_tail), 1 - risk, 4000)
     yield Check(
         "escape: the largest tail, its premise (E.1.1)", float(_share_below(trace, XI).max()), "≤", allowed_tail
     )
@@ -153,8 +153,8 @@ def rescaled(model: Model, k: float) -> Model:
     return replace(model, lr=model.lr * k**2, decay=model.decay / k**2)
 
 
-def scale_equivalence(bench: Bench, k: float = 3.0) -> Iterator[Check]:
-    """Both runs draw the same noise, so only rounding may part them."""
-    plain = bench.simulate(SPREAD, 10.0, 0.3, 200)
-    scaled = bench.simulate(rescaled(SPREAD, k), 10.0 * k**2, 0.3, 200)
+def scale_equivalence(simulator: Simulator, k: float = 3.0) -> Iterator[Check]:
+    """Both runs draw the same noise, so they may differ only by rounding."""
+    plain = simulator.simulate(SPREAD, 10.0, 0.3, 200)
+    scaled = simulator.simulate(rescaled(SPREAD, k), 10.0 * k**2, 0.3, 200)
     yield Check("scale equivalence: risk at step 200 (E.2.1)", float(scaled.risk[-1]), "≈", float(plain.risk[-1]), 1e-4)

@@ -20,12 +20,12 @@ def equilibrium_norm(model: Model) -> float:
 
 
 def angular_update(model: Model) -> float:
-    """B.1.4"""
+    """B.1.4: the limit of the angle Δ by which a step turns X."""
     return math.sqrt(2 * model.lr * model.decay)
 
 
 def norm_over_time(model: Model, start: float, steps: Tensor) -> Tensor:
-    """Equation 29."""
+    """Equation 29: M = ‖X‖² at each of `steps`."""
     limit = equilibrium_norm(model) ** 2
     return (limit + (start**2 - limit) * torch.exp(-4 * model.lr * model.decay * steps)).sqrt()
 
@@ -42,13 +42,13 @@ def _risk_under_pull(model: Model, norm: float, risk: float, steps: Tensor, pull
 
 
 def least_risk(model: Model, norm: float, risk: float, steps: Tensor, drift: float) -> Tensor:
-    """C.0.3's equation 28, from this norm and risk."""
+    """C.0.3's equation 28: the lower bound on the risk, from this starting norm and risk."""
     gap = model.eigenvalues[-1] - model.eigenvalues[0]
     return _risk_under_pull(model, norm, risk, steps, drift * gap, torch.zeros_like(steps))
 
 
 def most_risk(model: Model, norm: float, risk: float, steps: Tensor, drift: float, xi: float, tail: Tensor) -> Tensor:
-    """C.0.3's equation 33, where `tail` is P(f < ξ) at each of `steps`."""
+    """C.0.3's equation 33: the upper bound on the risk. `tail` is P(f < ξ) at each of `steps`."""
     gap = model.eigenvalues[1] - model.eigenvalues[0]
     return _risk_under_pull(model, norm, risk, steps, drift * gap * xi, tail)
 
@@ -78,7 +78,7 @@ def _potential(model: Model, theta: Tensor) -> Tensor:
 
 
 def _cells(count: int) -> Tensor:
-    """The middles of `count` equal parts of (−π/2, π/2)."""
+    """Returns the midpoints of `count` equal parts of (−π/2, π/2)."""
     return ((torch.arange(count, dtype=torch.float64) + 0.5) / count - 0.5) * math.pi
 
 
@@ -89,7 +89,7 @@ def stationary(model: Model, cells: int = 20_000) -> tuple[Tensor, Tensor]:
 
 
 def decay_rates(model: Model, cells: int = 400) -> tuple[float, float]:
-    """μ₁ and μ₂ of the Fokker-Planck operator, by finite volumes. The first mode is odd in θ, the second even."""
+    """Finds μ₁ and μ₂ of the Fokker-Planck operator by finite volumes. The first mode is odd in θ, the second even."""
     rise = _potential(model, _cells(cells)).diff()
     leaving = torch.nn.functional.pad((-rise / 2).exp(), (0, 1)) + torch.nn.functional.pad((rise / 2).exp(), (1, 0))
     neighbours = torch.ones_like(rise)  # in the symmetric form of the operator
@@ -100,7 +100,7 @@ def decay_rates(model: Model, cells: int = 400) -> tuple[float, float]:
 
 
 def slowest_rate(model: Model, cells: int = 20_000) -> float:
-    """μ₁ by inverse iteration. It sums positive terms only, so it holds where `decay_rates` gives rounding error."""
+    """Finds μ₁ by inverse iteration. It sums only positive terms, so it works where rounding swamps `decay_rates`."""
     potential, width = _potential(model, _cells(2 * cells)[cells:]), math.pi / 2 / cells
     log_mode = torch.zeros_like(potential)  # on θ > 0; the mode is odd
     for _ in range(20):
@@ -111,8 +111,8 @@ def slowest_rate(model: Model, cells: int = 20_000) -> float:
     return angular_update(model) ** 2 / (model.p - 1) / 2 * math.exp(-growth) / width**2
 
 
-def small_turn_law(model: Model) -> tuple[float, float]:
-    """C and b of μ₁ ∝ Δ^b·exp(−C/Δ). D.4.6 has b = 1: it drops equation 187's logarithm, a factor Δ^(1 − p/2)."""
+def small_update_law(model: Model) -> tuple[float, float]:
+    """Returns C and b of μ₁ ∝ Δ^b·exp(−C/Δ). D.4.6 has b = 1, as it drops equation 187's logarithm, Δ^(1 − p/2)."""
     return 2 * _kappa(model) * angular_update(model), 2 - model.p / 2
 
 

@@ -1,4 +1,4 @@
-"""A whole model's update as one tensor's, and so as one kernel where `RuleOptimizer` fuses it."""
+"""Updates a whole model as one flat tensor, so that `RuleOptimizer` can fuse the update into one kernel."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ class FlatOptimizer:
         self._optimizer.step()
 
     def state(self) -> list[dict[str, Tensor]]:
-        """For each parameter, its `step` and its part of the rule's state."""
+        """Returns each parameter's `step` and its part of the optimizer's state."""
         held = [self._optimizer.state[piece] for piece in self._pieces]
         state = [{"step": torch.tensor(held[0]["step"])} for _ in self._params]
         for name in held[0].keys() - {"step"}:

@@ -35,11 +35,11 @@ def _decode(split: datasets.Dataset, side: int) -> Images:
 
 
 def load_images(source: Path | str, side: int) -> tuple[Images, Images]:
-    """The training and test images of a folder or a hub id. Validation images stand in for missing test images."""
+    """Reads the training and test images of a folder or hub id. A validation split can replace the test split."""
     if isinstance(source, Path) and not source.is_dir():
         raise BadInput(f"--data {source} is not a folder")
     datasets.disable_progress_bars()  # they speak of downloading, even of a local folder
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading a local folder calls the hub
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # otherwise reading a local folder calls the hub
     try:
         splits = datasets.load_dataset(str(source.resolve()) if isinstance(source, Path) else source)
         held_out = next((name for name in ("test", "validation", "valid") if name in splits), None)

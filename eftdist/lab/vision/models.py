@@ -8,7 +8,7 @@ from eftdist.errors import BadInput, gist
 
 
 def model_maker(name: str) -> Callable[[int], nn.Module]:
-    """A function from the number of classes to a new model. Fails now, rather than after the data is read."""
+    """Returns a function that builds the model for a number of classes. A missing library fails here, early."""
     try:
         import timm
         from torchvision import models

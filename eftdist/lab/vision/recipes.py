@@ -1,12 +1,9 @@
-"""A run's settings: the paper's recipe from configs/vision.yaml, under the user's changes."""
+"""A run's settings: the paper's recipe from configs/vision.yaml, with the user's changes."""
 
-import importlib.resources
 import math
 from dataclasses import dataclass
-from typing import Any
 
-import yaml
-
+from eftdist.config_files import shipped
 from eftdist.errors import BadInput, unknown
 from eftdist.optim.rules import RULES
 
@@ -24,17 +21,13 @@ class Recipe:
     batch_size: int
     epochs: int
     published_epochs: int
-    published: float | None  # the paper's accuracy for this model, rule, lr and p2
+    published: float | None  # the paper's accuracy for this model, optimizer, lr and p2
 
     def lr_in(self, epoch: int) -> float:
-        """For `epoch`, from 0: a tenth of the rate for the last quarter of the run, or a cosine down to a tenth."""
+        """Epochs count from 0. The rate drops to a tenth for the last quarter, or follows a cosine down to a tenth."""
         if self.schedule == "step":
             return self.lr * (0.1 if epoch >= 0.75 * self.epochs else 1.0)
         return self.lr * (0.55 + 0.45 * math.cos(math.pi * epoch / self.epochs))
-
-
-def tables() -> dict[str, Any]:
-    return yaml.safe_load((importlib.resources.files("eftdist") / "configs" / "vision.yaml").read_text("utf-8"))
 
 
 def find_recipe(
@@ -45,7 +38,7 @@ def find_recipe(
     lr: float | None = None,
     p2: float | None = None,
 ) -> Recipe:
-    known = tables()
+    known = shipped("vision.yaml")
     if dataset not in known:
         raise unknown("dataset", dataset, known)
     table = known[dataset]
@@ -55,7 +48,7 @@ def find_recipe(
     if model not in models:
         raise unknown(f"{dataset} model", model, models)
     if opt not in table["rules"]:
-        raise unknown("rule", opt, table["rules"])
+        raise unknown("optimizer", opt, table["rules"])
     if epochs is not None and epochs < 1:
         raise BadInput(f"--epochs must be at least 1, not {epochs}")
     if lr is not None and not 0 < lr < math.inf:

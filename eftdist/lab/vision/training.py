@@ -15,11 +15,11 @@ from eftdist.lab.vision.flat import FlatOptimizer
 from eftdist.lab.vision.images import Images, augment
 from eftdist.lab.vision.recipes import Recipe
 
-History = list[dict[str, float]]  # a row an epoch
+History = list[dict[str, float]]  # one record per epoch
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: FlatOptimizer, history: History) -> None:
-    """One file, with the history as JSON in its header, so that the two cannot disagree."""
+    """Writes one file, with the history as JSON in its header, so that the two cannot disagree."""
     tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
     for index, state in enumerate(optimizer.state()):
         tensors |= {f"state/{index}/{name}": value for name, value in state.items()}
@@ -50,7 +50,7 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: FlatOptimizer) -> H
 
 
 def _inputs(pixels: Tensor, device: torch.device) -> Tensor:
-    """About zero mean and unit variance, for natural images."""
+    """Scales natural images to about zero mean and unit variance."""
     return (pixels.to(device) / 255 - 0.5) / 0.25
 
 
