@@ -99,7 +99,7 @@ def test_a_shaped_link_that_cannot_be_made_says_what_it_needs(cli):
 
 
 def test_scale_measures_and_projects_local_steps(cli):
-    line = "scale --config tiny.yaml --steps 46 --out scale --nproc 2 --exchange onebit,local --scaling strong"
+    line = "scale --config micro.yaml --steps 46 --out scale --nproc 2 --exchange onebit,local --scaling strong"
     cli(f"{line} --project 1mbit")
     results = json.loads((cli.folder / "scale/scale.json").read_text())
     onebit, local = results["measured"]
@@ -110,7 +110,7 @@ def test_scale_measures_and_projects_local_steps(cli):
 
 @pytest.mark.parametrize("spread", ["--nproc 1,2", pytest.param("--link 20mbit", marks=needs_namespaces)])
 def test_scale(cli, spread):
-    assert "Projections, not measurements" in cli(f"scale --config tiny.yaml --steps 4 --out scale {spread}")
+    assert "Projections, not measurements" in cli(f"scale --config micro.yaml --batch-size 8 --steps 4 --out scale {spread}")
     results = json.loads((cli.folder / "scale/scale.json").read_text())
     rows = {(row["scaling"], row["exchange"], row["ranks"]): row for row in results["measured"]}
     assert len(rows) == 8 and rows["strong", "dense", 1]["efficiency"] == 1

@@ -13,7 +13,7 @@ from eftdist.launcher import addresses
 from tests.harness import free_port
 from tests.launcher.test_failures import needs_namespaces
 
-TWO_NODES = "pretrain --config tiny.yaml --nodes 2 --no-compile"
+TWO_NODES = "pretrain --config micro.yaml --nodes 2 --no-compile"
 
 
 def listening(command, namespace):

@@ -4,12 +4,9 @@ import ctypes
 import os
 import resource
 import signal
-import subprocess
-import sys
 import time
 from functools import partial
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +18,7 @@ from eftdist.launcher.placement import Placement
 from eftdist.launcher.rank import Launch
 from eftdist.launcher.supervisor import run_node
 from eftdist.reporter import Reporter
-from tests.harness import free_port, needs_namespaces
+from tests.harness import REPOSITORY, free_port, needs_namespaces
 
 
 class Printer(Reporter):
@@ -131,18 +128,11 @@ def test_heartbeats_cost_a_node_little_whatever_its_ranks(cli):
 
 
 def test_a_frozen_rank_is_named_under_torchrun(cli):
-    line = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} -m eftdist pretrain"
-    line += " --config tiny.yaml --out run --steps 100k --no-compile --rank-timeout 3s"
-    log = cli.folder / "torchrun.log"
-    with log.open("w") as file:
-        command = [sys.executable, "-m", "torch.distributed.run", *line.split()]
-        agent = subprocess.Popen(command, cwd=cli.folder, env=os.environ | cli.environment, stdout=file, stderr=file)
-    try:
-        while len(cli.metrics("run")) < 2:
-            assert agent.poll() is None, log.read_text()
-            time.sleep(0.1)
-        [victim] = [rank for rank in psutil.Process(agent.pid).children() if rank.environ().get("RANK") == "1"]
-        victim.suspend()
-        assert agent.wait(60) == 1 and "error: lost rank 1 on node 0" in log.read_text()
-    finally:
-        agent.kill()
+    """torchrun forks these ranks, which saves their imports. test_pretrain.py has it start interpreters."""
+    line = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --start-method fork --run-path"
+    flags = "pretrain --config micro.yaml --out run --steps 100k --no-compile --rank-timeout 3s"
+    agent = cli.start(f"{line} {REPOSITORY / 'eftdist/__main__.py'} {flags}", module="torch.distributed.run")
+    agent.until(lambda: len(cli.metrics("run")) >= 2)
+    agent.ranks()[1].suspend()
+    agent.process.join(60)
+    assert agent.process.exitcode == 1 and "error: lost rank 1 on node 0" in agent.output

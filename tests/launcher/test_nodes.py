@@ -10,6 +10,7 @@ from eftdist.experiments import network
 from tests.harness import assert_same_curve, free_port, needs_namespaces, nodes
 
 TINY = "pretrain --config tiny.yaml"
+MICRO = "pretrain --config micro.yaml"
 
 
 def test_unequal_nodes_sharing_a_folder(cli):
@@ -23,22 +24,22 @@ def test_unequal_nodes_sharing_a_folder(cli):
     ("flags", "message"), [("--lr 0.02", "--lr is 0.02 there and 0.01 on node 0"), ("--data short.txt", "train rows")]
 )
 def test_a_mismatch_names_the_node_and_the_field(cli, flags, message):
-    for node in nodes(cli, TINY, "--out a", f"--out b {flags}"):
+    for node in nodes(cli, MICRO, "--out a", f"--out b {flags}"):
         output = node.wait(2)
         assert "on node 1" in output and message in output
 
 
 @pytest.mark.parametrize(("node", "missing"), [(0, "node 1, node 2 never came"), (1, "node 0 at 127.0.0.1")])
 def test_a_node_that_never_comes_is_named(cli, node, missing):
-    line = f"{TINY} --nodes 3 --node-rank {node} --master-addr 127.0.0.1 --master-port {free_port()} --join-timeout 1s"
+    line = f"{MICRO} --nodes 3 --node-rank {node} --master-addr 127.0.0.1 --master-port {free_port()} --join-timeout 1s"
     output = cli(line, expect=1)
     assert missing in output and "firewall" in output
 
 
 @pytest.mark.parametrize("progress", ["whole but unnamed", "half written"])
 def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
-    line = f"{TINY} --exchange onebit --save-every 4 --resume"
-    cli.shared(f"{TINY} --nproc 2 --exchange onebit", "calm")
+    line = f"{MICRO} --exchange onebit --save-every 4 --resume"
+    cli.shared(f"{MICRO} --nproc 2 --exchange onebit", "calm")
     for node in nodes(cli, f"{line} --stop-at 8", "--out a", "--out b"):
         node.wait()
     last = cli.folder / "b/checkpoints/step-00000008"
@@ -74,7 +75,7 @@ def test_a_shard_that_is_gone_for_good_is_named_and_can_be_reset(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_node_is_named_on_the_others(cli, number):
-    first, second, third = nodes(cli, f"{TINY} --steps 100k --rank-timeout 4s", "--out a", "--out b", "--out c")
+    first, second, third = nodes(cli, f"{MICRO} --steps 100k --rank-timeout 4s", "--out a", "--out b", "--out c")
     first.until(lambda: len(cli.metrics("a")) > 2)
     second.ranks()[0].send_signal(number)
     for node in (first, third):
@@ -82,14 +83,14 @@ def test_a_lost_node_is_named_on_the_others(cli, number):
 
 
 def test_a_signal_to_one_node_pauses_all(cli):
-    first, second = nodes(cli, f"{TINY} --steps 100k", "--out a", "--out b")
+    first, second = nodes(cli, f"{MICRO} --steps 100k", "--out a", "--out b")
     first.until(lambda: len(cli.metrics("a")) > 2)
     second.process.terminate()
     assert first.wait(75).splitlines()[-1] == second.wait(75).splitlines()[-1]
 
 
 def test_max_restarts_on_two_nodes_with_two_ranks_each(cli):
-    line = f"{TINY} --steps 40 --save-every 2 --exchange onebit --nproc 2"
+    line = f"{MICRO} --steps 24 --save-every 2 --exchange onebit --nproc 2"
     for node in nodes(cli, line, "--out calm0", "--out calm1"):
         node.wait()
     first, second = nodes(cli, f"{line} --max-restarts 1", "--out a", "--out b")

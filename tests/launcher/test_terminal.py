@@ -12,7 +12,7 @@ import pytest
 from eftdist import processes
 from eftdist.cli import terminal
 
-ENDLESS = "pretrain --config tiny.yaml --out run --nproc 2 --steps 100k --warmup 10 --no-compile"
+ENDLESS = "pretrain --config micro.yaml --out run --nproc 2 --steps 100k --warmup 10 --no-compile"
 
 
 def assert_paused_and_saved(cli, command):
@@ -79,7 +79,7 @@ def spawning_onto_a_full_disk():
 
 
 def test_spawned_ranks_train_as_forked_ones_do_with_no_room_for_output(cli):
-    line = "pretrain --config tiny.yaml --nproc 2 --exchange onebit"
+    line = "pretrain --config micro.yaml --nproc 2 --exchange onebit"
     cli.shared(line, "forked")
     cli(f"{line} --out spawned", before=spawning_onto_a_full_disk)
     assert cli.weights("spawned") == cli.weights("forked")

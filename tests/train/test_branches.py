@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 from tests.harness import FIXTURES
 
 TINY = "pretrain --config tiny.yaml"
+MICRO = "pretrain --config micro.yaml"
 
 
 @pytest.mark.parametrize("flags", ["--exchange onebit --opt adamw", "--exchange local --sync-every 8 --opt muon"])
 def test_a_branch_that_changes_nothing_is_the_run_left_alone_and_outlives_it(cli, flags):
-    cli(f"{TINY} --out calm --nproc 2 --eval-at 7 {flags}")
+    cli(f"{MICRO} --out calm --nproc 2 --eval-at 7 {flags}")
     line, expected = (
         "pretrain --branch-from calm/checkpoints/step-00000007 --out branch --nproc 2 --resume",
         cli.losses("calm"),
@@ -44,7 +45,7 @@ def test_a_branch_onto_wsd_makes_no_jump_and_takes_rows_that_its_parent_did_not(
 
 
 def test_a_parent_that_has_cooled_to_zero_needs_a_rate_and_passes_no_floor_to_a_constant_one(cli):
-    cli(f"{TINY} --out cooled --steps 6 --opt muon --lr 4e-3 --rest-lr 1e-3 --schedule linear --min-lr 0")
+    cli(f"{MICRO} --out cooled --steps 6 --opt muon --lr 4e-3 --rest-lr 1e-3 --schedule linear --min-lr 0")
     line = "pretrain --branch-from cooled/checkpoints/step-00000006 --steps 12"
     assert "give the branch an --lr" in cli(line, expect=2)
     assert "eftom at 0.0005 on the rest" in cli(f"{line} --lr 2e-3 --schedule constant")
@@ -112,7 +113,7 @@ def test_a_run_of_the_first_release_goes_on_with_the_files_that_it_chose(cli):
     (cli.folder / "articles").mkdir()
     for name, part in (("harbour.txt", lines[:60]), ("val-kilmer.txt", lines[60:])):
         (cli.folder / "articles" / name).write_text("\n".join(part))
-    line = f"{TINY} --data articles --cache-dir cache --resume"
+    line = f"{MICRO} --data articles --cache-dir cache --resume"
     cli(f"{line} --out calm --reading 1")
     cli(f"{line} --out run --reading 1 --stop-at 5")
     config = cli.folder / "run/config.yaml"

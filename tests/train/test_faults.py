@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 TINY = "pretrain --config tiny.yaml"
-ENDLESS = f"{TINY} --out run --nproc 2 --steps 100k --warmup 10"
+MICRO = "pretrain --config micro.yaml"
+ENDLESS = f"{MICRO} --out run --nproc 2 --steps 100k --warmup 10"
 
 
 def saved(cli, run="run"):
@@ -33,7 +34,7 @@ def assert_gone(processes):
 
 @pytest.mark.parametrize("mode", ["dense", "onebit --precision bf16", "vote --opt signum --lr 0.003"])
 def test_a_killed_run_ends_with_the_same_bytes(cli, mode):
-    line = f"{TINY} --nproc 2 --steps 60 --save-every 4 --keep 1 --eval-every 9 --resume --exchange {mode}"
+    line = f"{MICRO} --nproc 2 --steps 60 --save-every 4 --keep 1 --eval-every 9 --resume --exchange {mode}"
     cli(f"{line} --out calm")
     chance, drafts = random.Random(0), cli.folder / "run/checkpoints"
     for step in (1, 11, 23, 37):
@@ -63,8 +64,8 @@ def test_a_run_moves_from_three_ranks_to_two_to_one(cli, exchange, tolerance):
 
 
 def test_resume_needs_no_flags_and_refuses_other_settings(cli):
-    cli(f"{TINY} --out calm --data short.txt")
-    cli(f"{TINY} --out run --data short.txt --stop-at 5")
+    cli(f"{MICRO} --out calm --data short.txt")
+    cli(f"{MICRO} --out run --data short.txt --stop-at 5")
     assert "--lr was 0.01 and is now 0.02" in cli("pretrain --out run --resume --lr 0.02", expect=2)
     corpus = cli.folder / "short.txt"
     corpus.write_text((original := corpus.read_text()).replace("e", "a"))
@@ -76,8 +77,8 @@ def test_resume_needs_no_flags_and_refuses_other_settings(cli):
 
 @pytest.mark.parametrize("name", ["rank-00001.safetensors", "model.safetensors", "checkpoint.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, name):
-    line = f"{TINY} --nproc 2 --exchange onebit --save-every 2 --keep 2 --eval-at 3 --resume"
-    cli.shared(f"{TINY} --nproc 2 --exchange onebit --eval-at 3", "calm")
+    line = f"{MICRO} --nproc 2 --exchange onebit --save-every 2 --keep 2 --eval-at 3 --resume"
+    cli.shared(f"{MICRO} --nproc 2 --exchange onebit --eval-at 3", "calm")
     cli.shared(f"{line} --stop-at 10", "run")
     assert saved(cli) == ["step-00000003", "step-00000008", "step-00000010"]
     path = cli.folder / "run/checkpoints/step-00000010" / name
@@ -90,7 +91,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, name):
 
 
 def test_with_no_sound_checkpoint_nothing_is_lost(cli):
-    cli(f"{TINY} --out run --stop-at 4")
+    cli(f"{MICRO} --out run --stop-at 4")
     (cli.folder / "run/checkpoints/step-00000004/rank-00000.safetensors").unlink()
     assert "no checkpoint" in cli("pretrain --out run --resume", expect=2)
     assert len(cli.metrics("run")) == 4 and saved(cli) == ["step-00000004"]
@@ -137,7 +138,7 @@ def test_a_dead_or_frozen_rank_is_named(cli, rank, number, cause):
 
 
 def test_max_restarts_goes_on_by_itself(cli):
-    line = f"{TINY} --nproc 2 --steps 60 --save-every 2 --exchange onebit"
+    line = f"{MICRO} --nproc 2 --steps 60 --save-every 2 --exchange onebit"
     cli(f"{line} --out calm")
     command = training(cli, f"{line} --out run --max-restarts 1")
     command.ranks()[1].kill()
@@ -148,7 +149,7 @@ def test_max_restarts_goes_on_by_itself(cli):
 def test_a_diverged_run_stops_with_a_good_checkpoint(cli):
     from safetensors.torch import load_file
 
-    line = f"{TINY} --out run --nproc 2 --opt sgd --lr 1e9 --steps 200 --warmup 100 --save-every 1"
+    line = f"{MICRO} --out run --nproc 2 --opt sgd --lr 1e9 --steps 200 --warmup 100 --save-every 1"
     output = cli(line, expect=3)
     assert "Try a lower --lr" in output and "steps skipped" in output
     assert cli.summary("run")["status"] == "diverged" and cli.metrics("run")[-1]["skipped"] == 20
@@ -172,7 +173,7 @@ def limit_files():
 
 
 def test_a_save_that_finds_no_room_loses_no_earlier_checkpoint(cli):
-    line = f"{TINY} --nproc 2 --keep 1 --save-every 3 --resume"
+    line = f"{MICRO} --nproc 2 --keep 1 --save-every 3 --steps 12 --resume"
     cli(f"{line} --out calm")
     cli(f"{line} --out run --stop-at 4")
     output = cli(f"{line} --out run --stop-at 8", expect=1, before=limit_files)
@@ -184,5 +185,5 @@ def test_a_save_that_finds_no_room_loses_no_earlier_checkpoint(cli):
 
 def test_a_disk_too_small_is_warned_of_at_the_start(cli):
     assert "Make room, or lower --keep" in cli(
-        f"{TINY} --out run --keep 1B --save-every 1 --steps 1B --stop-at 1 --no-compile"
+        f"{MICRO} --out run --keep 1B --save-every 1 --steps 1B --stop-at 1 --no-compile"
     )

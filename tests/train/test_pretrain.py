@@ -14,6 +14,7 @@ from eftdist.cli.main import COMMANDS, run
 from tests.harness import C4, assert_same_curve, free_port, needs_c4, needs_compiler
 
 TINY = "pretrain --config tiny.yaml"
+MICRO = "pretrain --config micro.yaml"
 UNEVEN = f"{TINY} --data short.txt --clip 1 --batch-size 7"
 
 
@@ -43,7 +44,7 @@ def test_transformers_gets_the_reported_validation_loss(cli, precision):
 
     documents = ["The quick brown fox.", "Größe, 大小 and a line that runs past the end of its row, by some way."]
     (cli.folder / "held.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    cli(f"{TINY} --out run --val-data held.jsonl --nproc 2 --exchange onebit --precision {precision}")
+    cli(f"{TINY} --out run --steps 8 --val-data held.jsonl --nproc 2 --exchange onebit --precision {precision}")
     model = AutoModelForCausalLM.from_pretrained(cli.folder / "run/model")
     tokenizer = AutoTokenizer.from_pretrained(cli.folder / "run/model")
     rows = [torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id][:48]]) for text in documents]
@@ -138,10 +139,10 @@ def test_help_imports_no_torch():
 
 
 def test_under_torchrun(cli):
-    cli.shared(f"{TINY} --nproc 2 --exchange onebit", "ours")
+    cli.shared(f"{MICRO} --nproc 2 --exchange onebit", "ours")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "eftdist"]
-    command = [*launcher, *TINY.split(), "--out", "theirs", "--exchange", "onebit"]
+    command = [*launcher, *MICRO.split(), "--out", "theirs", "--exchange", "onebit"]
     subprocess.run(command, cwd=cli.folder, env=os.environ | cli.environment, check=True)
     assert cli.weights("theirs") == cli.weights("ours")
 
@@ -154,7 +155,7 @@ def test_compiled_run_gives_the_eager_curve(cli):
 
 
 def test_without_a_compiler_the_run_is_eager(cli):
-    assert "not compiled" in cli(f"{TINY} --out run --compile --steps 2", CXX="no-such-compiler")
+    assert "not compiled" in cli(f"{MICRO} --out run --compile --steps 2", CXX="no-such-compiler")
 
 
 def test_diagnostics_and_tensorboard(cli):
@@ -181,7 +182,7 @@ def test_the_residual_is_what_onebit_has_yet_to_send(cli):
 
 
 def test_wandb_offline(cli):
-    cli(f"{TINY} --out run --tracker wandb --steps 3", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    cli(f"{MICRO} --out run --tracker wandb --steps 3", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     [log] = (cli.folder / "run/wandb").glob("offline-run-*/*.wandb")
     assert b"val_loss" in log.read_bytes()
 
