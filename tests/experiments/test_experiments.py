@@ -17,6 +17,7 @@ from tests.harness import REPOSITORY, needs_namespaces
 SWEEP = "sweep --config tiny.yaml --out sweep"
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_divergence_reports_and_resumes(cli):
     line = f"{SWEEP} --opt sgd --steps 30 --grid lr=0.01,0.3,1e12 --seeds 0,1"
     output = cli(line)
@@ -32,6 +33,7 @@ def test_a_bad_point_is_refused_before_any_run(cli):
     assert not (cli.folder / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_a_slurm_array_task_runs_its_point(cli):
     cli(f"{SWEEP} --steps 2 --grid lr=0.1,0.2 --slurm")
     environment = os.environ | cli.environment | {"SLURM_ARRAY_TASK_ID": "1"}
@@ -51,6 +53,7 @@ def test_grids():
         points(None, {}, flag_axes(["steps=" + ",".join(["1"] * 101)], ",".join(["1"] * 100)))
 
 
+@pytest.mark.slow
 def test_the_rule_in_the_docs_gets_the_exchange_checkpoints_and_sweeps(cli):
     example = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/experiments.md").read_text(), re.S)[1]
     (cli.folder / "mine.py").write_text(example)
@@ -98,6 +101,7 @@ def test_a_shaped_link_that_cannot_be_made_says_what_it_needs(cli):
     assert "needs Linux network namespaces" in cli("scale --config tiny.yaml --out s --link 20mbit", expect=2, PATH="")
 
 
+@pytest.mark.slow
 def test_scale_measures_and_projects_local_steps(cli):
     line = "scale --config micro.yaml --steps 46 --out scale --nproc 2 --exchange onebit,local --scaling strong"
     cli(f"{line} --project 1mbit")
@@ -108,9 +112,12 @@ def test_scale_measures_and_projects_local_steps(cli):
     assert waits["local"] < waits["onebit"] / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", ["--nproc 1,2", pytest.param("--link 20mbit", marks=needs_namespaces)])
 def test_scale(cli, spread):
-    assert "Projections, not measurements" in cli(f"scale --config micro.yaml --batch-size 8 --steps 4 --out scale {spread}")
+    assert "Projections, not measurements" in cli(
+        f"scale --config micro.yaml --batch-size 8 --steps 4 --out scale {spread}"
+    )
     results = json.loads((cli.folder / "scale/scale.json").read_text())
     rows = {(row["scaling"], row["exchange"], row["ranks"]): row for row in results["measured"]}
     assert len(rows) == 8 and rows["strong", "dense", 1]["efficiency"] == 1

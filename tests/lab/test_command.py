@@ -21,6 +21,7 @@ def test_every_name_leads_to_an_experiment():
     assert all(callable(pkgutil.resolve_name(target)) for target in SMALL.values())
 
 
+@pytest.mark.slow
 def test_a_run_prints_a_table_leaves_its_files_and_repeats_exactly(lab, monkeypatch, tmp_path):
     monkeypatch.setattr(logistic, "STEPS", 1200)
     out = tmp_path / "new" / "folder"

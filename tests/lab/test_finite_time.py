@@ -101,6 +101,7 @@ def test_bounds_follow_the_theorems():
         assert float(time_bounds(flow, problem, start)[source]) == pytest.approx(bound), source
 
 
+@pytest.mark.slow
 def test_bounds_experiment(monkeypatch):
     monkeypatch.setattr(bounds, "DISTANCES", [1.0, 1e5, 1e10])
     monkeypatch.setattr(bounds, "THRESHOLDS", [1e-2, 1e-3, 1e-4])
@@ -141,6 +142,7 @@ def test_theorem_9s_closed_form_fails_from_afar_where_its_bound_holds():
     assert row["premise"] and row["closed_form"] < row["least"] < row["measured"] < row["bound"]
 
 
+@pytest.mark.slow
 def test_logistic_keeps_the_order_of_table_1(monkeypatch):
     monkeypatch.setattr(logistic, "STEPS", 6000)
     with torch.inference_mode():

@@ -121,7 +121,9 @@ def test_a_resumed_run_ends_bit_for_bit_like_a_whole_one(tiny_model, image_folde
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("rule, fused", [*((rule, False) for rule in PAPERS_RULES), ("peftom", True)])
+@pytest.mark.parametrize(
+    "rule, fused", [*((rule, False) for rule in PAPERS_RULES), pytest.param("peftom", True, marks=pytest.mark.slow)]
+)
 def test_the_flat_update_is_the_update_of_each_tensor(rule, fused, tiny_model, monkeypatch):
     if fused and not can_compile(torch.device("cpu")):
         pytest.skip("needs a C++ compiler")

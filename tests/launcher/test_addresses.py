@@ -72,6 +72,7 @@ def test_localhost_stays_on_loopback():
     assert addresses.listening_address("localhost") == "127.0.0.1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n"])
 def test_another_service_on_the_port_does_not_outlast_the_join_timeout(cli, answer):
     clients = []

@@ -53,6 +53,7 @@ def busy(rank):
     return Exit.DONE
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_not_taken_for_lost(cli):
     for node in start_nodes(cli, busy, 1, 1):
         node.wait()
@@ -65,6 +66,7 @@ def stalled(victim, rank):
     hold_the_gil(300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 def test_ranks_that_hold_the_gil_still_name_a_frozen_peer_and_end(cli, victim):
     for node in start_nodes(cli, partial(stalled, victim), 1, 2):
@@ -80,6 +82,7 @@ def aborted(rank):
     os.kill(os.getpid(), signal.SIGABRT if rank.world.rank == 1 else signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_nccls_abort_does_not_outrank_the_verdict(cli):
     first, _ = start_nodes(cli, aborted, 2, 1, timeout=60)
     assert "lost rank 2 on node 1" in first.wait(1, timeout=40)
@@ -115,6 +118,7 @@ def idle(folder, rank):
     time.sleep(300)
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_heartbeats_cost_a_node_little_whatever_its_ranks(cli):
     with network.Network(2, None) as link:
@@ -127,6 +131,7 @@ def test_heartbeats_cost_a_node_little_whatever_its_ranks(cli):
     assert all(0 < rate < 500 for rate in rates)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_under_torchrun(cli):
     """torchrun forks these ranks, which saves their imports. test_pretrain.py has it start interpreters."""
     line = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --start-method fork --run-path"

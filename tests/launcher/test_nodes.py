@@ -36,6 +36,7 @@ def test_a_node_that_never_comes_is_named(cli, node, missing):
     assert missing in output and "firewall" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("progress", ["whole but unnamed", "half written"])
 def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
     line = f"{MICRO} --exchange onebit --save-every 4 --resume"
@@ -53,6 +54,7 @@ def test_separate_disks_agree_when_only_one_node_finished_a_save(cli, progress):
         assert cli.losses(run) == cli.losses("calm") and cli.weights(run) == cli.weights("calm")
 
 
+@pytest.mark.slow
 def test_on_another_layout_nodes_fetch_what_they_lack(cli):
     cli.shared(TINY, "calm")
     for node in nodes(cli, f"{TINY} --stop-at 4", "--out a", "--out b"):
@@ -73,6 +75,7 @@ def test_a_shard_that_is_gone_for_good_is_named_and_can_be_reset(cli):
     assert len(losses) == 20 and max(losses[10:]) < losses[9] + 0.1 and losses[-1] < losses[9] - 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_node_is_named_on_the_others(cli, number):
     first, second, third = nodes(cli, f"{MICRO} --steps 100k --rank-timeout 4s", "--out a", "--out b", "--out c")
@@ -89,6 +92,7 @@ def test_a_signal_to_one_node_pauses_all(cli):
     assert first.wait(75).splitlines()[-1] == second.wait(75).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_max_restarts_on_two_nodes_with_two_ranks_each(cli):
     line = f"{MICRO} --steps 24 --save-every 2 --exchange onebit --nproc 2"
     for node in nodes(cli, line, "--out calm0", "--out calm1"):
@@ -120,6 +124,7 @@ def link_bytes(cli, name, flags, rate=None):
         return link.bytes_sent(1) / 10, cli.summary(f"{name}1"), outputs[0]
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_bits_on_the_wire_by_the_kernels_counters(cli):
     sent, summary, _ = link_bytes(cli, "flat", "--exchange onebit")
@@ -130,6 +135,7 @@ def test_bits_on_the_wire_by_the_kernels_counters(cli):
     assert 2 * cli.summary("pooled1")["link_bytes"] == pytest.approx(pooled, rel=0.1), "each rank sends half"
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_dense_run_on_a_slow_link_says_what_onebit_would_take(cli):
     sent, summary, output = link_bytes(cli, "dense", "--exchange dense", rate=60e6)

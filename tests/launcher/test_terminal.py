@@ -58,6 +58,7 @@ def test_under_nohup_a_hang_up_changes_nothing(cli):
     assert_paused_and_saved(cli, command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["ends", "stalls"])
 def test_one_ctrl_c_saves_whatever_became_of_the_pipe(cli, reader):
     os.mkfifo(pipe := cli.folder / "pipe")
@@ -78,6 +79,7 @@ def spawning_onto_a_full_disk():
     processes.start = lambda function, *arguments, cuda: start(function, *arguments, cuda=True)
 
 
+@pytest.mark.slow
 def test_spawned_ranks_train_as_forked_ones_do_with_no_room_for_output(cli):
     line = "pretrain --config micro.yaml --nproc 2 --exchange onebit"
     cli.shared(line, "forked")

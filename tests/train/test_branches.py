@@ -16,6 +16,7 @@ TINY = "pretrain --config tiny.yaml"
 MICRO = "pretrain --config micro.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--exchange onebit --opt adamw", "--exchange local --sync-every 8 --opt muon"])
 def test_a_branch_that_changes_nothing_is_the_run_left_alone_and_outlives_it(cli, flags):
     cli(f"{MICRO} --out calm --nproc 2 --eval-at 7 {flags}")
@@ -32,6 +33,7 @@ def test_a_branch_that_changes_nothing_is_the_run_left_alone_and_outlives_it(cli
     assert cli.losses("branch") == expected[7:] and cli.weights("branch") == weights
 
 
+@pytest.mark.slow
 def test_a_branch_onto_wsd_makes_no_jump_and_takes_rows_that_its_parent_did_not(cli):
     cli(f"{TINY} --out parent --opt adamw --steps 40 --pack --eval-at 25")
     line = "pretrain --branch-from parent/checkpoints/step-00000025 --schedule wsd --min-lr 0"
@@ -75,6 +77,7 @@ def test_a_checkpoint_of_format_1_can_be_branched_from(cli):
     assert (ours["tokens"], ours["val_loss"]) == (theirs["tokens"], pytest.approx(theirs["val_loss"], abs=5e-3))
 
 
+@pytest.mark.slow
 def test_a_mixture_gives_each_sources_epochs_and_loss_on_any_ranks(cli):
     line = f"{TINY} --data builtin --data short.txt --mix 3,1 --steps 60 --pack --document-attention --resume"
     output = cli(f"{line} --out one")
@@ -140,6 +143,7 @@ for wrong in (dict(stpes=3), dict(opt="moun")):  # found before the run's proces
 """
 
 
+@pytest.mark.slow
 def test_from_a_script_with_no_main_guard(cli):
     (cli.folder / "script.py").write_text(SCRIPT)
     environment = os.environ | cli.environment | {"FORCE_COLOR": "1", "TERM": "xterm-color"}  # as a notebook's

@@ -32,6 +32,7 @@ def assert_gone(processes):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["dense", "onebit --precision bf16", "vote --opt signum --lr 0.003"])
 def test_a_killed_run_ends_with_the_same_bytes(cli, mode):
     line = f"{MICRO} --nproc 2 --steps 60 --save-every 4 --keep 1 --eval-every 9 --resume --exchange {mode}"
@@ -53,6 +54,7 @@ def test_a_killed_run_ends_with_the_same_bytes(cli, mode):
     assert "has finished" in cli(f"{line} --out run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("exchange", "tolerance"), [("dense", 1e-3), ("onebit", 0.06)])
 def test_a_run_moves_from_three_ranks_to_two_to_one(cli, exchange, tolerance):
     line = f"{TINY} --data short.txt --warmup 8 --exchange {exchange} --resume"  # an epoch ends in step 12
@@ -126,6 +128,7 @@ def test_saves_and_stops_by_the_clock(cli):
     assert "Paused after step" in cli(f"{ENDLESS} --resume --time-limit 1s", expect=75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "frozen")])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_dead_or_frozen_rank_is_named(cli, rank, number, cause):
@@ -137,6 +140,7 @@ def test_a_dead_or_frozen_rank_is_named(cli, rank, number, cause):
     assert_gone(ranks)
 
 
+@pytest.mark.slow
 def test_max_restarts_goes_on_by_itself(cli):
     line = f"{MICRO} --nproc 2 --steps 60 --save-every 2 --exchange onebit"
     cli(f"{line} --out calm")

@@ -18,6 +18,7 @@ MICRO = "pretrain --config micro.yaml"
 UNEVEN = f"{TINY} --data short.txt --clip 1 --batch-size 7"
 
 
+@pytest.mark.slow
 def test_dense_is_one_curve_on_any_ranks_and_micro_batches(cli):
     cli.shared(UNEVEN, "one")
     assert max(record["grad_norm"] for record in cli.metrics("one")) > 1, "clipping acts"
@@ -26,6 +27,7 @@ def test_dense_is_one_curve_on_any_ranks_and_micro_batches(cli):
         assert_same_curve(cli, f"run{index}", "one", 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_matches_our_engine_and_resumes_and_exports(cli, stage):
     cli.shared(UNEVEN, "ours")
@@ -138,6 +140,7 @@ def test_help_imports_no_torch():
     assert "--no-pack" in output and "<bool>" not in output and "5000,10000" in output and "(5000" not in output
 
 
+@pytest.mark.slow
 def test_under_torchrun(cli):
     cli.shared(f"{MICRO} --nproc 2 --exchange onebit", "ours")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -147,6 +150,7 @@ def test_under_torchrun(cli):
     assert cli.weights("theirs") == cli.weights("ours")
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_compiled_run_gives_the_eager_curve(cli):
     cli(f"{UNEVEN} --batch-size 8 --out eager")
@@ -181,12 +185,14 @@ def test_the_residual_is_what_onebit_has_yet_to_send(cli):
     assert math.hypot(residual, record["grad_norm"]) == pytest.approx(cli.metrics("dense")[0]["grad_norm"], rel=2e-3)
 
 
+@pytest.mark.slow
 def test_wandb_offline(cli):
     cli(f"{MICRO} --out run --tracker wandb --steps 3", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     [log] = (cli.folder / "run/wandb").glob("offline-run-*/*.wandb")
     assert b"val_loss" in log.read_bytes()
 
 
+@pytest.mark.slow
 @needs_c4
 def test_it_learns_on_real_c4(cli):
     output = cli(f"{TINY} --out run --nproc 2 --exchange onebit --steps 150 --data", C4)

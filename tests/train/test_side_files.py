@@ -19,6 +19,7 @@ def test_training_goes_on_when_metrics_find_no_room_and_no_line_is_torn(cli):
     assert (cli.folder / "run/metrics.jsonl").read_text().endswith("}\n") and 50 < len(cli.metrics("run")) < 190
 
 
+@pytest.mark.slow
 def test_under_deepspeed_a_save_that_finds_no_room_lets_training_go_on(cli):
     line = f"{MICRO} --out run --nproc 2 --engine deepspeed --save-every 3 --stop-at 8"
     cli(f"{MICRO} --out tokenized --stop-at 1")
