@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from eftdist.errors import BadInput, gist
+from eftdist.storage import write_json
 
 FORMAT = 1
 
@@ -38,13 +39,6 @@ def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:
     for panel in axes:
         panel.grid(alpha=0.25)
     return figure, axes
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, wherever the writer was stopped."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
 
 
 def check_folder(out: Path, experiment: str, settings: dict[str, Any]) -> None:
@@ -82,6 +76,6 @@ def make_folder(out: Path) -> None:
 def save(out: Path, experiment: str, settings: dict[str, Any], outcome: Outcome) -> None:
     """Writes results.json first, because it is what marks the folder as this experiment's."""
     document = {"format": FORMAT, "experiment": experiment, "settings": settings} | outcome.results
-    write_whole(out / "results.json", json.dumps(document, indent=1, allow_nan=False).encode())
+    write_json(out / "results.json", document)
     for name, figure in outcome.figures.items():
         figure.savefig(out / f"{name}.png", dpi=110)

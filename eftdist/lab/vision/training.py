@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from eftdist.errors import BadInput, Diverged, gist
-from eftdist.lab.results import FORMAT, write_whole
+from eftdist.lab.results import FORMAT
 from eftdist.lab.vision.flat import FlatOptimizer
 from eftdist.lab.vision.images import Images, augment
 from eftdist.lab.vision.recipes import Recipe
+from eftdist.storage import write_bytes
 
 History = list[dict[str, float]]  # one record per epoch
 
@@ -24,7 +25,7 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: FlatOptimizer, hist
     for index, state in enumerate(optimizer.state()):
         tensors |= {f"state/{index}/{name}": value for name, value in state.items()}
     header = {"format": str(FORMAT), "history": json.dumps(history)}
-    write_whole(path, safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()}, header))
+    write_bytes(path, safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()}, header))
 
 
 def load_checkpoint(path: Path, model: nn.Module, optimizer: FlatOptimizer) -> History:
