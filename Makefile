@@ -1,19 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Stealing keeps neighbouring tests on one worker, where they share their baseline runs.
+WORKERS := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all kernels lint lock
+.PHONY: demo test test-slow test-all test-lowest kernels lint lock
 
 demo: .venv/installed
 	$(BIN)/eftdist pretrain --config demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(BIN)/pytest $(WORKERS) -m slow
 
 test-all: .venv/installed
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest $(WORKERS)
+
+# The quick tests on the lowest versions that pyproject.toml allows; TESTS=tests/data picks others. The second
+# environment takes all else from the first, torch included.
+TESTS ?= -m "not slow"
+test-lowest: .venv/installed
+	$(PYTHON) -m venv .venv/lowest
+	echo $(CURDIR)/.venv/lib/python3*/site-packages > $$(echo .venv/lowest/lib/python3*/site-packages)/base.pth
+	.venv/lowest/bin/pip install --quiet $$(sed -nE '/torch|setuptools/d; s/.*"([a-z_]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
+	.venv/lowest/bin/python -m pytest $(WORKERS) $(TESTS)
 
 # The CUDA kernels with no GPU: generated, compiled, and interpreted against eager. Triton gets a folder of
 # its own, so that the other targets run without it.
@@ -29,7 +40,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,deepspeed,tensorboard,wandb]'
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,deepspeed,eval,tensorboard,wandb]'
 	touch $@
 
 # Pins what .venv holds. torch's build and its CUDA libraries are left to each machine.
