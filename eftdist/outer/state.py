@@ -1,7 +1,7 @@
 """What the outer loop keeps on each rank: its shard of the shared weights s and of the outer momentum v."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from torch import Tensor
 from eftdist.comm.codec import BLOCK, MESSAGE_BYTES, block_keys, decode_sum, encode, store_rounded
 from eftdist.optim.fusion import Function, fused
 from eftdist.outer.arithmetic import add_message, checksum, step_shared
-from eftdist.outer.weights import LocalWeights, overlap, within
-from eftdist.parallel.ownership import length
+from eftdist.outer.weights import LocalWeights
+from eftdist.parallel.offload import Offload, state_memory
+from eftdist.parallel.ownership import length, overlap, within
 from eftdist.parallel.shards import Shard, copy_overlap, span_tensor
+from eftdist.tensor_files import LazyTensor
 
 
 def _encode_drift(w: Tensor, s: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,13 +40,14 @@ def _outer_step(
 class OuterState:
     """One rank's shard of the shared weights and the outer momentum, beside the node's own weights `local`."""
 
-    def __init__(self, local: LocalWeights, fuse: bool, has_momentum: bool = True) -> None:
+    def __init__(self, local: LocalWeights, fuse: bool, has_momentum: bool = True, offload: Offload = False) -> None:
         self.local, self.blocks, self._fuse = local, len(local.real), fuse
         self._places, count = [], 0  # each span's rows in s and v
         for span in local.spans:
             self._places.append(slice(count, count := count + length(span)))
-        self.shared = torch.zeros(count, BLOCK, device=local.real.device)
-        self.momentum = torch.zeros_like(self.shared) if has_momentum else None
+        self._memory = state_memory(local.real.device, offload)
+        self.shared = self._memory.zeros((count, BLOCK), torch.float32)
+        self.momentum = self._memory.zeros((count, BLOCK), torch.float32) if has_momentum else None
         for blocks, w in local.read(self.whole):
             self.shared[self._rows(blocks)] = w
 
@@ -64,13 +67,19 @@ class OuterState:
     def _shared_tensors(self) -> dict[str, Tensor]:
         return {"shared": self.shared} | ({} if self.momentum is None else {"momentum": self.momentum})
 
+    def _staged(self, span: slice, *tensors: Tensor, write_back: bool) -> Iterator[list[Tensor]]:
+        """Yields these tensors' rows on the device, for the same runs of blocks as `local.read(span)` yields."""
+        runs = [run for own in self.local.spans if length(run := overlap(span, own))]
+        return self._memory.staged(([x[self._rows(run)] for x in tensors] for run in runs), write_back=write_back)
+
     def encode(self, fragment: slice, width: int) -> tuple[Tensor, int]:
         """Returns Q(w − s) as [width, 18] bytes on the host, with zeros where other ranks keep the blocks, and this
         rank's part of the fragment's checksum."""
         signs, total = torch.zeros(width, MESSAGE_BYTES, dtype=torch.uint8), 0
         kernel = self._kernel(_encode_drift)
-        for blocks, w in self.local.read(fragment):
-            message, part = kernel(w, self.shared[self._rows(blocks)], self.local.real[blocks])
+        shared = self._staged(fragment, self.shared, write_back=False)
+        for (blocks, w), (s,) in zip(self.local.read(fragment), shared, strict=True):
+            message, part = kernel(w, s, self.local.real[blocks])
             signs[within(blocks, fragment)], total = message.cpu(), total + int(part)
         return signs, total
 
@@ -85,17 +94,17 @@ class OuterState:
         beta: float,
     ) -> None:
         """Takes the outer step on the weighted sum of `signs`. `own` is this node's message, if it is in that sum."""
-        device, add, outer_step = self.shared.device, self._kernel(add_message), self._kernel(_outer_step)
-        *signs, own = (x.to(device) for x in (*signs, torch.zeros_like(signs[0]) if own is None else own))
+        device, add, outer_step = self._memory.device, self._kernel(add_message), self._kernel(_outer_step)
+        own = torch.zeros_like(signs[0]) if own is None else own
         keys = block_keys(torch.tensor(turn, device=device), length(fragment))
         rate, decay, *shares = (torch.full((), x, dtype=torch.float32, device=device) for x in (lr, beta, *weights))
-        for blocks, w in self.local.change(fragment):
-            rows, part, real = self._rows(blocks), within(blocks, fragment), self.local.real[blocks]
+        shared = self._staged(fragment, *self._shared_tensors().values(), write_back=True)
+        for (blocks, w), (s, *v) in zip(self.local.change(fragment), shared, strict=True):
+            part, real = within(blocks, fragment), self.local.real[blocks]
             g = torch.zeros_like(w, dtype=torch.float64)
             for message, share in zip(signs, shares, strict=True):
-                add(g, message[part], share, real)
-            v = None if self.momentum is None else self.momentum[rows]
-            outer_step(w, self.shared[rows], v, g, own[part], rate, decay, real, keys[part])
+                add(g, message[part].to(device), share, real)
+            outer_step(w, s, v[0] if v else None, g, own[part].to(device), rate, decay, real, keys[part])
 
     def reset_local(self, span: slice) -> None:
         """Sets the node's own weights to the shared ones: w ← s."""
@@ -103,44 +112,61 @@ class OuterState:
             w.copy_(self.shared[self._rows(blocks)])
 
     def _local_copy(self) -> Tensor:
-        parts = [(self._rows(blocks), w) for blocks, w in self.local.read(self.whole)]
-        copy = torch.empty_like(self.shared, dtype=parts[0][1].dtype if parts else None)
-        for rows, w in parts:
-            copy[rows] = w
+        """Returns this rank's shard of w, on the host."""
+        copy = torch.empty(self.shared.shape, dtype=self.local.dtype)
+        for blocks, w in self.local.read(self.whole):
+            copy[self._rows(blocks)] = w
         return copy
 
-    def _set_local(self, values: Tensor) -> None:
-        for blocks, w in self.local.change(self.whole):
-            w.copy_(values[self._rows(blocks)])
+    def _swap(self) -> None:
+        shared = self._staged(self.whole, self.shared, write_back=True)
+        for (_, w), (s,) in zip(self.local.change(self.whole), shared, strict=True):
+            own = w.clone()
+            w.copy_(s)
+            s.copy_(own)
 
     @contextmanager
-    def showing_shared(self) -> Iterator[None]:
-        """Puts the shared weights into the model, and the node's own back afterwards."""
-        own = self._local_copy()
-        self.reset_local(self.whole)
-        try:
+    def showing_shared(self, in_place: bool = False) -> Iterator[None]:
+        """Puts the shared weights into the model, and the node's own back afterwards.
+
+        The node's own wait in a copy on the host. With `in_place`, float32 ones swap places with s instead, which takes
+        no memory; the caller must then neither change the model nor use this state until they have swapped back.
+        """
+        with ExitStack() as afterwards:
+            if in_place and self.local.dtype == torch.float32:
+                self._swap()
+                afterwards.callback(self._swap)
+            else:
+                afterwards.callback(self._set_local, [self.export()])
+                self.reset_local(self.whole)
             yield
-        finally:
-            self._set_local(own)
+
+    def _set_local(self, shards: Sequence[Shard]) -> None:
+        """With no shards, it only brings the model up to date with the master weights."""
+        for blocks, w in self.local.change(self.whole):
+            for shard in shards:
+                copy_overlap(w, span_tensor([blocks]), shard["local"], shard["spans"])
 
     def export(self) -> dict[str, Tensor]:
         return self._shared_tensors() | {"local": self._local_copy(), "spans": span_tensor(self.local.spans)}
 
+    def export_in_place(self) -> dict[str, Tensor | LazyTensor]:
+        """Returns what `export` does, with no copy, for writing at once beside the optimizer's state. It leaves w out
+        where that state holds it."""
+        w = LazyTensor(self.shared.shape, self.local.dtype, lambda: (w for _, w in self.local.read(self.whole)))
+        own = {} if self.local.saved_by_optimizer else {"local": w}
+        return {**self._shared_tensors(), **own, "spans": span_tensor(self.local.spans)}
+
     def load(self, shards: Sequence[Shard]) -> None:
-        """Loads what all the ranks of one node exported, however many it had."""
-        ours = self.export()
-        covered = sum(
-            length(overlap(span, slice(*saved)))
-            for span in self.local.spans
-            for shard in shards
-            for saved in shard["spans"].tolist()
-        )
-        if covered != len(self.shared):
+        """Loads what all the ranks of one node exported, however many it had. Load the optimizer's state first."""
+        saved = [slice(*span) for shard in shards for span in shard["spans"].tolist()]
+        if sum(length(overlap(ours, theirs)) for ours in self.local.spans for theirs in saved) != len(self.shared):
             raise ValueError("this state is of another model, or lacks some of its node's ranks")
         for shard in shards:
-            for name in ours.keys() & shard.keys() - {"spans"}:
-                copy_overlap(ours[name], ours["spans"], shard[name], shard["spans"])
-        self._set_local(ours["local"])
+            for name, tensor in self._shared_tensors().items():
+                if name in shard:
+                    copy_overlap(tensor, span_tensor(self.local.spans), shard[name], shard["spans"])
+        self._set_local([shard for shard in shards if "local" in shard])
 
     def copy_out(self, fragment: slice) -> Tensor:
         """Returns s, and v if there is one, as [1 or 2, blocks, 128] on the host. Other ranks' blocks are zero."""

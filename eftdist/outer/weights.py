@@ -2,35 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from eftdist.comm.codec import BLOCK
+from eftdist.comm.groups import Group
+from eftdist.comm.transport import all_gather
 from eftdist.parallel.dense import Dense
 from eftdist.parallel.flat import real_elements
-from eftdist.parallel.ownership import blocks_in, length
-
-
-def overlap(first: slice, second: slice) -> slice:
-    start = max(first.start, second.start)
-    return slice(start, max(start, min(first.stop, second.stop)))
-
-
-def within(inner: slice, outer: slice) -> slice:
-    return slice(inner.start - outer.start, inner.stop - outer.start)
+from eftdist.parallel.ownership import blocks_in, length, overlap, split, within
 
 
 class LocalWeights(Protocol):
     real: Tensor  # [blocks] of the whole model: see codec.py
     spans: list[slice]  # the blocks that this rank keeps
+    dtype: torch.dtype  # of the values that `read` and `change` yield
+    saved_by_optimizer: bool  # they are master weights, so the optimizer's saved state holds them
 
     def read(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        """This rank's runs of blocks within `span`, each with its values."""
+        """Yields this rank's runs of blocks within `span`, in the order of `spans`, each with its values on the device.
+        Every rank of the node must run it to its end."""
 
     def change(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        """The same, to be changed in place. Once the last has been taken, every replica of the node follows."""
+        """Yields the same, to be changed in place. Once it has ended, the model holds the changes on every rank."""
 
 
 class ShardedWeights:
@@ -39,38 +35,84 @@ class ShardedWeights:
     def __init__(self, exchange: Dense) -> None:
         self._exchange, self.real = exchange, exchange.flat.real
         self.spans = [bucket.own for bucket in exchange.owned()]
+        self.dtype = exchange.weights(exchange.buckets[0]).dtype
+        self.saved_by_optimizer = "master" in exchange.tensors
 
     def read(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        for bucket in self._exchange.buckets:
-            if length(blocks := overlap(span, bucket.own)):
-                yield blocks, self._exchange.weights(bucket)[within(blocks, bucket.own)]
+        return self._exchange.staged_weights(span, write_back=False)
 
     def change(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        yield from self.read(span)
+        for blocks, w in self._exchange.staged_weights(span, write_back=True):
+            yield blocks, w
+            self._exchange.flat.replica[blocks].copy_(w)
         for bucket in self._exchange.buckets:
             if length(overlap(span, bucket.blocks)):
                 self._exchange.publish(bucket)
 
 
 class PlainWeights:
-    """The parameters of any other optimizer. They stay where they are, and pass through a padded copy."""
+    """The parameters of any other optimizer. They stay where they are, and pass through a padded copy, one at a time.
 
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self._params, self.real = params, real_elements(params)
-        starts = [0, *accumulate(blocks_in(param.numel()) for param in params)]
-        self.spans = [slice(start, stop) for start, stop in pairwise(starts)]
+    Where a node's ranks shard them, subclasses gather and set one whole parameter. So the blocks do not depend on the
+    sharding, and nodes may have unequal numbers of ranks. The ranks of `node` divide each parameter's blocks.
+    """
 
-    def _copies(self, span: slice) -> Iterator[tuple[Tensor, Tensor, slice, Tensor]]:
-        for param, own in zip(self._params, self.spans, strict=True):
-            if length(blocks := overlap(span, own)):
-                padded = param.new_zeros(length(own) * BLOCK, dtype=torch.float32)
-                padded[: param.numel()] = param.detach().flatten()
-                yield param, padded, blocks, padded.view(-1, BLOCK)[within(blocks, own)]
+    dtype = torch.float32
+    saved_by_optimizer = False
+
+    def __init__(self, params: Sequence[Tensor], node: Group | None = None) -> None:
+        self._params, self._node = params, node
+        # ZeRO-3's parameters are empty, so these views of one number stand in for their sizes.
+        sized = [params[0].new_empty(()).expand(self.numel(param)) for param in params]
+        self.real = real_elements(sized)
+        starts = [0, *accumulate(blocks_in(len(each)) for each in sized)]
+        self._blocks = [slice(start, stop) for start, stop in pairwise(starts)]
+        self.spans = [split(blocks, node.size)[node.index] if node else blocks for blocks in self._blocks]
+
+    def numel(self, param: Any) -> int:
+        return param.numel()
+
+    def gather(self, param: Any) -> Tensor:
+        return param.detach()
+
+    def assign(self, param: Any, flat: Tensor) -> None:
+        param.detach().copy_(flat.view(param.shape))
+
+    def _copies(self, span: slice, write_back: bool) -> Iterator[tuple[slice, Tensor]]:
+        for param, blocks, own in zip(self._params, self._blocks, self.spans, strict=True):
+            if not length(overlap(span, blocks)):
+                continue
+            padded = torch.zeros(length(blocks), BLOCK, device=self.real.device)
+            flat = padded.view(-1)[: self.numel(param)].copy_(self.gather(param).flatten())
+            if length(run := overlap(span, own)):
+                yield run, padded[within(run, blocks)]
+            if write_back:
+                if node := self._node:
+                    shards = split(slice(0, len(padded)), node.size)
+                    all_gather(node, padded, dict(zip(node.ranks, shards, strict=True)))
+                self.assign(param, flat)
 
     def read(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        return ((blocks, values) for _, _, blocks, values in self._copies(span))
+        return self._copies(span, write_back=False)
 
     def change(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        for param, padded, blocks, values in self._copies(span):
-            yield blocks, values
-            param.detach().copy_(padded[: param.numel()].view(param.shape))
+        return self._copies(span, write_back=True)
+
+
+class FsdpWeights(PlainWeights):
+    """Parameters of which some are DTensors, as under FSDP2."""
+
+    def gather(self, param: Any) -> Tensor:
+        return param.detach().full_tensor() if is_sharded(param) else param.detach()
+
+    def assign(self, param: Any, flat: Tensor) -> None:
+        from torch.distributed.tensor import distribute_tensor  # slow to import, and only FSDP2 needs it
+
+        whole = flat.view(param.shape)
+        if is_sharded(param):
+            whole = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+        param.detach().copy_(whole)
+
+
+def is_sharded(param: Tensor) -> bool:
+    return hasattr(param, "device_mesh")

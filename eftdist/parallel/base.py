@@ -1,7 +1,7 @@
 """What the exchanges have in common: their abilities and costs, a rank's state, and the three phases of a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -14,7 +14,8 @@ from eftdist.optim.fusion import Function, fused
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 from eftdist.parallel.flat import Flat
-from eftdist.parallel.ownership import Bucket, blocks_in, length
+from eftdist.parallel.offload import DeviceMemory
+from eftdist.parallel.ownership import Bucket, blocks_in, length, overlap, within
 
 
 class GroupStep(NamedTuple):
@@ -87,7 +88,9 @@ class ExchangeKind(ABC):
 class Exchange(ExchangeKind):
     """Reduces the gradient in every step: `send` for each bucket in order, then `squares`, then `apply`."""
 
-    def __init__(self, flat: Flat, grid: Grid, rules: Sequence[Rule], state_dtype: torch.dtype, fuse: bool) -> None:
+    def __init__(
+        self, flat: Flat, grid: Grid, rules: Sequence[Rule], state_dtype: torch.dtype, fuse: bool, memory: DeviceMemory
+    ) -> None:
         """`rules` has one update rule for each parameter group."""
         self.flat, self.grid, self.rules, self.fuse = flat, grid, rules, fuse
         self.buckets = flat.cut(grid, [rule.matrix for rule in rules])
@@ -95,12 +98,14 @@ class Exchange(ExchangeKind):
         self.places: dict[str, dict[Bucket, slice]] = {}
         self.tensors: dict[str, Tensor] = {}
         masters = ["master"] if self.needs_master(state_dtype) else []
+        self.memory = memory
+        self.weight_memory = memory if masters else DeviceMemory(memory.device)  # the replica is never offloaded
         for name in [*dict.fromkeys(name for rule in rules for name in rule.state), *masters]:
             count, self.places[name] = 0, {}
             for bucket in (bucket for bucket in self.buckets if name in (*rules[bucket.group].state, *masters)):
                 start, count = count, count + length(self.span(bucket))
                 self.places[name][bucket] = slice(start, count)
-            self.tensors[name] = flat.replica.new_zeros((count, BLOCK), dtype=state_dtype)
+            self.tensors[name] = memory.zeros((count, BLOCK), state_dtype)
         for bucket in self.buckets:
             self.weights(bucket).copy_(flat.replica[self.span(bucket)])
 
@@ -112,21 +117,32 @@ class Exchange(ExchangeKind):
         return True
 
     def weights(self, bucket: Bucket) -> Tensor:
+        """Returns the master weights of this rank's span where they rest, which may be on the host."""
         if "master" in self.tensors:
             return self.tensors["master"][self.places["master"][bucket]]
         return self.flat.replica[self.span(bucket)]
 
-    def state(self, bucket: Bucket) -> list[Tensor]:
-        return [self.tensors[name][self.places[name][bucket]] for name in self.rules[bucket.group].state]
+    def staged(self, buckets: Sequence[Bucket], *, write_back: bool) -> Iterator[tuple[Bucket, Tensor, list[Tensor]]]:
+        """Yields each bucket with the master weights and the optimizer's state of this rank's span, on the device."""
+        homes = ([self.tensors[name][self.places[name][bucket]] for name in self._names(bucket)] for bucket in buckets)
+        for bucket, state in zip(buckets, self.memory.staged(homes, write_back=write_back), strict=True):
+            yield (bucket, state[-1], state[:-1]) if "master" in self.tensors else (bucket, self.weights(bucket), state)
+
+    def _names(self, bucket: Bucket) -> list[str]:
+        return [*self.rules[bucket.group].state, *(["master"] if "master" in self.tensors else [])]
+
+    def staged_weights(self, blocks: slice, *, write_back: bool) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each run of `blocks` that this rank keeps, with its master weights on the device."""
+        runs = [(bucket, run) for bucket in self.buckets if length(run := overlap(blocks, self.span(bucket)))]
+        homes = ([self.weights(bucket)[within(run, self.span(bucket))]] for bucket, run in runs)
+        for (_, run), (w,) in zip(runs, self.weight_memory.staged(homes, write_back=write_back), strict=True):
+            yield run, w
 
     def adopt(self, blocks: slice) -> None:
         """Makes the master weights follow a change that somebody else made to these blocks of the replica."""
-        for bucket in self.buckets:
-            span = self.span(bucket)
-            start, stop = max(span.start, blocks.start), min(span.stop, blocks.stop)
-            if start < stop:
-                master, replica = self.weights(bucket)[start - span.start : stop - span.start], self.flat.replica
-                master.copy_(torch.where(master.to(replica.dtype) == replica[start:stop], master, replica[start:stop]))
+        for run, master in self.staged_weights(blocks, write_back=True):
+            replica = self.flat.replica[run]
+            master.copy_(torch.where(master.to(replica.dtype) == replica, master, replica))
 
     def owned(self) -> list[Bucket]:
         """Returns the buckets of which this rank owns a part."""
@@ -135,17 +151,16 @@ class Exchange(ExchangeKind):
     def kernel(self, function: Function, rule: Rule | None = None) -> Function:
         return fused(function, rule) if self.fuse else function
 
-    def update_matrices(self, bucket: Bucket, group: GroupStep, g: Tensor) -> None:
+    def update_matrices(self, bucket: Bucket, group: GroupStep, w: Tensor, g: Tensor, state: list[Tensor]) -> None:
         """Updates this rank's shard in place with a matrix optimizer, through views of each batch of matrices."""
         if g.is_cpu and not group.step.finite:  # a user's function may raise on NaN. On a GPU, checking would sync.
             return
         for blocks, (rows, columns) in bucket.matrices:
             padded = blocks_in(rows * columns) * BLOCK
-            w, part, *state = (
-                x[blocks].view(-1, padded)[:, : rows * columns].unflatten(1, (rows, columns))
-                for x in (self.weights(bucket), g, *self.state(bucket))
+            weights, part, *states = (
+                x[blocks].view(-1, padded)[:, : rows * columns].unflatten(1, (rows, columns)) for x in (w, g, *state)
             )
-            update(group.rule, group.h, w, part, state, group.step)
+            update(group.rule, group.h, weights, part, states, group.step)
 
     def total(self, terms: list[Tensor]) -> Tensor:
         """Sums float64 scalars over all ranks."""

@@ -60,11 +60,10 @@ class Dense(Exchange):
     def gradient(self, bucket: Bucket) -> Tensor:
         return self.flat.grad[bucket.own]
 
-    def _update(self, bucket: Bucket, group: GroupStep) -> None:
-        (rule, h, step), replica = group, self.flat.replica[bucket.own]
-        w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
+    def _update(self, bucket: Bucket, group: GroupStep, w: Tensor, state: list[Tensor]) -> None:
+        (rule, h, step), replica, g = group, self.flat.replica[bucket.own], self.gradient(bucket)
         if rule.matrix:
-            self.update_matrices(bucket, group, g)
+            self.update_matrices(bucket, group, w, g, state)
             replica.copy_(w)
         elif len(w) and "master" in self.tensors:
             self.kernel(_update_master, rule)(rule, h, w, g, state, step, replica)
@@ -73,15 +72,14 @@ class Dense(Exchange):
 
     def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
         gathers = {bucket: AllGather(self.grid.world, self.flat.replica, bucket.shards) for bucket in self.buckets}
-        for bucket, gather in gathers.items():
-            self._update(bucket, groups[bucket.group])
-            gather.send()
+        for bucket, w, state in self.staged(self.buckets, write_back=True):
+            self._update(bucket, groups[bucket.group], w, state)
+            gathers[bucket].send()
         for bucket, gather in gathers.items():
             gather.wait()
             all_gather(self.grid.node, self.flat.replica, bucket.lanes)
 
     def publish(self, bucket: Bucket) -> None:
-        """Brings every replica of a bucket up to date with a change to its owners' weights, outside a step."""
-        self.flat.replica[bucket.own].copy_(self.weights(bucket))
+        """Sends each owner's shard of a bucket of the replica to the other ranks, after a change outside a step."""
         all_gather(self.grid.world, self.flat.replica, bucket.shards)
         all_gather(self.grid.node, self.flat.replica, bucket.lanes)

@@ -4,7 +4,7 @@ Going up, the error stays in the gradient buffer, which is never zeroed. Going d
 master weights and the replica. docs/architecture.md walks through a step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -112,24 +112,31 @@ class OneBit(Exchange):
     def gradient(self, bucket: Bucket) -> Tensor:
         return self.kernel(decode_sum)(self._route.received(bucket), self.flat.real[bucket.own])
 
+    def _update(self, bucket: Bucket, group: GroupStep, master: Tensor, state: list[Tensor]) -> None:
+        """Updates this rank's shard, and writes the message that tells the other ranks of the change."""
+        (rule, h, step), own = group, bucket.own
+        replica, real, out = self.flat.replica[own], self.flat.real[own], self._route.buffer[own]
+        if rule.matrix:
+            self.update_matrices(bucket, group, master, self.gradient(bucket), state)
+            self.kernel(_encode_change)(master, replica, real, step, out)
+        else:
+            messages = self._route.received(bucket)
+            self.kernel(_update_and_encode, rule)(rule, h, master, messages, state, step, replica, real, out)
+
     def apply(self, groups: Sequence[GroupStep], clip: Tensor, seed: Tensor) -> None:
         replica, real = self.flat.replica, self.flat.real
 
-        def write(bucket: Bucket, out: Tensor) -> None:
-            (rule, h, step), own, master = groups[bucket.group], bucket.own, self.weights(bucket)
-            if rule.matrix:
-                self.update_matrices(bucket, groups[bucket.group], self.gradient(bucket))
-                self.kernel(_encode_change)(master, replica[own], real[own], step, out)
-            else:
-                messages, state = self._route.received(bucket), self.state(bucket)
-                kernel = self.kernel(_update_and_encode, rule)
-                kernel(rule, h, master, messages, state, step, replica[own], real[own], out)
+        def updated() -> Iterator[Bucket]:
+            for bucket, master, state in self.staged(self.buckets, write_back=True):
+                if length(bucket.own):
+                    self._update(bucket, groups[bucket.group], master, state)
+                yield bucket
 
         keys = block_keys(seed, self.flat.blocks)
         # Unscaled, a clipped spike would drain out of the residual over dozens of steps. On a GPU, checking whether
         # there was one would wait for the device.
         rescale = clip.is_cuda or clip.item() != 1
-        for bucket, message in self._route.all_gather(write):
+        for bucket, message in self._route.all_gather(updated()):
             blocks = bucket.blocks
             self.kernel(_add_to_replica)(replica[blocks], message, real[blocks], keys[blocks])
             if rescale:

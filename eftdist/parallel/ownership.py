@@ -44,6 +44,16 @@ def length(span: slice) -> int:
     return span.stop - span.start
 
 
+def overlap(first: slice, second: slice) -> slice:
+    start = max(first.start, second.start)
+    return slice(start, max(start, min(first.stop, second.stop)))
+
+
+def within(inner: slice, outer: slice) -> slice:
+    """Returns where the blocks `inner` lie in a tensor that holds the blocks `outer`."""
+    return slice(inner.start - outer.start, inner.stop - outer.start)
+
+
 def split(span: slice, count: int) -> list[slice]:
     """Returns `count` consecutive slices, whose lengths differ by one at most and may be zero."""
     edges = [span.start + length(span) * index // count for index in range(count + 1)]

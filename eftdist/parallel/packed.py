@@ -1,6 +1,6 @@
 """The route of packed messages, for `onebit` and `vote`: a scatter to each shard's owner, then an all-gather."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from eftdist.comm.codec import MESSAGE_BYTES
 from eftdist.comm.groups import Grid
 from eftdist.comm.transport import AllGather, Transfer, all_gather
-from eftdist.parallel.ownership import Bucket, length
+from eftdist.parallel.ownership import Bucket
 
 
 class PackedRoute:
@@ -33,15 +33,14 @@ class PackedRoute:
         self._scatters[bucket].wait()
         return list(self._inboxes[bucket].values())
 
-    def all_gather(self, write: Callable[[Bucket, Tensor], None]) -> Iterator[tuple[Bucket, Tensor]]:
-        """`write` fills the message for this rank's shard of a bucket. Yields each whole bucket as it arrives."""
+    def all_gather(self, written: Iterable[Bucket]) -> Iterator[tuple[Bucket, Tensor]]:
+        """Yields each whole bucket's message as it arrives. `written` is a generator that puts the message for this
+        rank's shard of each bucket into `buffer`, in order, and then yields the bucket."""
         for transfer in self._scatters.values():
             transfer.wait()  # they read the buffer
         gathers = {bucket: AllGather(self._grid.world, self.buffer, bucket.shards) for bucket in self._buckets}
-        for bucket, gather in gathers.items():
-            if length(bucket.own):
-                write(bucket, self.buffer[bucket.own])
-            gather.send()
+        for bucket in written:
+            gathers[bucket].send()
         for bucket, gather in gathers.items():
             gather.wait()
             all_gather(self._grid.node, self.buffer, bucket.lanes)

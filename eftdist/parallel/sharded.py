@@ -19,6 +19,7 @@ from eftdist.optim.update import Step, clip_or_skip, direction, scalar, sum_of_s
 from eftdist.parallel.base import GroupStep
 from eftdist.parallel.flat import Flat, align_replicas
 from eftdist.parallel.kinds import choose_gradient_exchange
+from eftdist.parallel.offload import Offload, state_memory
 from eftdist.parallel.shards import export_shard, import_shards
 
 FUSE_FROM = 2**22  # elements
@@ -47,6 +48,7 @@ class ShardedOptimizer(RuleGroups):
         state_dtype: torch.dtype = torch.float32,
         grad_dtype: torch.dtype | None = None,
         fused: bool | None = None,
+        offload: Offload = False,
         **settings: Any,
     ) -> None:
         if clip is not None and not 0 < clip < math.inf:
@@ -69,7 +71,7 @@ class ShardedOptimizer(RuleGroups):
         align_replicas([*self._flat.replica.split(2**18), *frozen], self._grid.world)
         fuse = (self._flat.replica.numel() >= FUSE_FROM if fused is None else fused) and can_compile(device)
         rules = [self.rule_of(group) for group in self.param_groups]
-        self._exchange = self._kind(self._flat, self._grid, rules, state_dtype, fuse)
+        self._exchange = self._kind(self._flat, self._grid, rules, state_dtype, fuse, state_memory(device, offload))
         self._counts = torch.zeros(3, dtype=torch.int64, device=device)
         self.grad_norm = scalar(0.0, device)
         self.wire_bytes = 0
@@ -173,10 +175,10 @@ class ShardedOptimizer(RuleGroups):
             if not rule.gain:
                 continue
             squares = []
-            for bucket in (bucket for bucket in exchange.owned() if groups[bucket.group].rule is rule):
+            buckets = [bucket for bucket in exchange.owned() if groups[bucket.group].rule is rule]
+            for bucket, w, state in exchange.staged(buckets, write_back=False):
                 _, h, step = groups[bucket.group]
-                w, g, state = exchange.weights(bucket), exchange.gradient(bucket), exchange.state(bucket)
-                squares.append(sum_of_squares(direction(rule, h, w, g, state, step)[0]))
+                squares.append(sum_of_squares(direction(rule, h, w, exchange.gradient(bucket), state, step)[0]))
             norm = exchange.total(squares).sqrt()
             for index, group in enumerate(groups):
                 if group.rule is rule:

@@ -29,13 +29,22 @@ def _placed(spans: Tensor) -> Iterator[tuple[int, int, int]]:
         place += stop - start
 
 
-def copy_overlap(target: Tensor, target_spans: Tensor, source: Tensor, source_spans: Tensor) -> None:
-    """Copies the blocks that both hold. Each tensor is its spans of the model, end to end."""
+def _overlaps(
+    target: Tensor, target_spans: Tensor, source: Tensor, source_spans: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields both tensors' views of each run of blocks that both hold. Each is its spans of the model, end to end."""
+    wanted = list(_placed(target_spans))
     for old_start, old_stop, old_shift in _placed(source_spans):
-        for new_start, new_stop, new_shift in _placed(target_spans):
+        for new_start, new_stop, new_shift in wanted:
             start, stop = max(old_start, new_start), min(old_stop, new_stop)
             if start < stop:
-                target[start + new_shift : stop + new_shift] = source[start + old_shift : stop + old_shift]
+                yield target[start + new_shift : stop + new_shift], source[start + old_shift : stop + old_shift]
+
+
+def copy_overlap(target: Tensor, target_spans: Tensor, source: Tensor, source_spans: Tensor) -> None:
+    """Copies the blocks that both tensors hold."""
+    for ours, theirs in _overlaps(target, target_spans, source, source_spans):
+        ours.copy_(theirs)
 
 
 def spans_of(shard: Shard, name: str) -> Tensor:
@@ -92,7 +101,7 @@ def convert_shards(exchange: Exchange, counts: Tensor, shards: Sequence[Shard]) 
     copies = sum(int(shard["spans"].diff().sum()) for shard in shards) // blocks
     for name in exchange.tensors.keys() - {"master"}:
         for shard in shards:
-            part = torch.zeros_like(exchange.tensors[name])
-            copy_overlap(part, spans_of(ours, name), shard[f"state.{name}"], spans_of(shard, name))
-            exchange.tensors[name].add_(part, alpha=1 / copies)
+            saved = (shard[f"state.{name}"], spans_of(shard, name))
+            for total, part in _overlaps(exchange.tensors[name], spans_of(ours, name), *saved):
+                total.add_(part.to(total), alpha=1 / copies)
     counts.copy_(shards[0]["counts"])

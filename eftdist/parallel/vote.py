@@ -4,7 +4,7 @@ A tie is settled by a fair coin, seeded by the step and the element's index; so 
 its update is zero. A rank abstains on a block that is all zero, and a block on which all abstain stays where it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -14,7 +14,7 @@ from eftdist.comm.codec import PACKED_BYTES, block_keys, decode_sum, noise, pack
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, descend, direction, store
 from eftdist.parallel.base import Cost, Exchange, GroupStep, Sizes
-from eftdist.parallel.ownership import Bucket
+from eftdist.parallel.ownership import Bucket, length
 from eftdist.parallel.packed import PackedRoute
 
 
@@ -86,18 +86,21 @@ class Vote(Exchange):
         own_coins, ties, rounding = (
             block_keys(seed * (size + 2) + stream, flat.blocks) for stream in (self.grid.world.index, size, size + 1)
         )
-        for bucket in self.buckets:
+        for bucket, w, state in self.staged(self.buckets, write_back=True):
             (rule, h, step), blocks = groups[bucket.group], bucket.blocks
             assert step.scale is not None
             step = step._replace(scale=step.scale * size)  # a rank's part stands for the whole gradient
-            w, g, state = self.weights(bucket), self.gradient(bucket), self.state(bucket)
+            g = self.gradient(bucket)
             route.buffer[blocks] = self.kernel(_cast_ballot, rule)(rule, h, w, g, state, step, own_coins[blocks])
             route.scatter(bucket)
 
-        def count(bucket: Bucket, out: Tensor) -> None:
-            out.copy_(self.kernel(majority)(route.received(bucket), flat.real[bucket.own], ties[bucket.own]))
+        def counted() -> Iterator[Bucket]:
+            for bucket in self.buckets:
+                if length(own := bucket.own):
+                    route.buffer[own] = self.kernel(majority)(route.received(bucket), flat.real[own], ties[own])
+                yield bucket
 
-        for bucket, result in route.all_gather(count):
+        for bucket, result in route.all_gather(counted()):
             (rule, h, step), blocks = groups[bucket.group], bucket.blocks
             sign_size = rule.sign_size(h)
             assert sign_size is not None
