@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from eftdist.errors import BadInput, gist, unknown
+from eftdist.models.seeded import draw_weights
 from eftdist.models.shapes import FAST, Shape, model_type
 
 TokenIds = dict[str, Any]  # by their keys in config.json
@@ -109,13 +110,10 @@ def empty_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
 
 @torch.no_grad()
 def _initialized(model: Any, seed: int) -> Any:
-    """Draws each tensor in float32 on the host, so that a seed gives the same start on any device and precision."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, param in model.named_parameters():
-        if param.ndim > 1:
-            param.copy_(torch.empty(param.shape).normal_(0, model.config.initializer_range, generator=generator))
-        else:
-            param.fill_(0 if name.endswith("bias") else 1)
+    shapes = [(name, param.shape) for name, param in model.named_parameters()]
+    drawn = draw_weights(shapes, model.config.initializer_range, seed)
+    for param, values in zip(model.parameters(), drawn, strict=True):
+        param.copy_(values)
     return model
 
 
