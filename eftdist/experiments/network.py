@@ -25,6 +25,12 @@ def _run(line: str) -> str:
         raise BadInput(f"{_NEEDS}. `{line}` said: {getattr(error, 'stderr', '').strip() or gist(error)}") from error
 
 
+def _shape(namespace: str, device: str, rate: float) -> None:
+    # What a token bucket has saved up passes at once, so keep that to a millisecond's worth, or two packets.
+    bucket = f"rate {rate:.0f}bit burst {max(3200, rate / 8000):.0f} latency 200ms"
+    _run(f"tc -n {namespace} qdisc add dev {device} root tbf {bucket}")
+
+
 def allowed() -> bool:
     tools = all(shutil.which(tool) for tool in ("ip", "tc", "unshare"))
     return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
@@ -38,11 +44,16 @@ def enter(namespace: str) -> None:
 
 
 class Network:
-    """`rate` is each port's, in bits a second each way; None leaves them unshaped. The host's own network is not
-    touched: the switch has a namespace too."""
+    """`rate` is each port's, in bits a second each way, and None leaves them unshaped. The host's own network is not
+    touched, since the switch has a namespace too.
 
-    def __init__(self, nodes: int, rate: float | None) -> None:
+    With a `hub`, the other nodes are homes behind NAT: they reach the hub, and not one another. The hub's port is not
+    shaped, and a home's may have a `down_rate` of its own.
+    """
+
+    def __init__(self, nodes: int, rate: float | None, hub: int | None = None, down_rate: float | None = None) -> None:
         self._nodes, self._rate, self._name = nodes, rate, f"eftdist-{secrets.token_hex(4)}"
+        self._hub, self._down_rate = hub, down_rate or rate
         self._made: list[str] = []
 
     def namespace(self, node: int | str) -> str:
@@ -71,12 +82,16 @@ class Network:
             _run(f"ip -n {switch} link set {port} master switch up")
             for device in ("wire", "lo"):
                 _run(f"ip -n {host} link set {device} up")
-            # With two nodes nothing can converge on a port, so the senders' limit is the link's.
-            for namespace, device in [(host, "wire"), (switch, port)][: min(self._nodes - 1, 2)] if self._rate else ():
-                assert self._rate
-                # What a bucket saves up passes at once, so keep it to a millisecond's worth, or two packets.
-                shape = f"rate {self._rate:.0f}bit burst {max(3200, self._rate / 8000):.0f} latency 200ms"
-                _run(f"tc -n {namespace} qdisc add dev {device} root tbf {shape}")
+            if self._hub is not None and node != self._hub:
+                _run(f"ip -n {switch} link set {port} type bridge_slave isolated on")
+            if self._rate and self._down_rate and node != self._hub:
+                _shape(host, "wire", self._rate)
+                if self._nodes > 2 or self._hub is not None:  # between two nodes, the senders' limit is the link's
+                    _shape(switch, port, self._down_rate)
+
+    def set_cable(self, node: int, state: str) -> None:
+        """`state` is up or down."""
+        _run(f"ip -n {self.namespace('switch')} link set port{node} {state}")
 
     def __enter__(self) -> Self:
         try:
