@@ -1,0 +1,112 @@
+"""The coordinator's copy of the shared weights and the outer momentum, as one file for each fragment.
+
+A turn writes its fragment's file anew and renames it into place. So a kill leaves the old version or the new one, and a
+download that has opened a file keeps reading one version. Only a chunk is ever in memory.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eftdist.comm.codec import BLOCK
+from eftdist.net.coordinator.geometry import BLOCK_BYTES, Geometry
+from eftdist.net.coordinator.relay import weighted_sum
+from eftdist.outer.arithmetic import checksum, step_shared
+from eftdist.outer.messages import Decision
+from eftdist.parallel.ownership import length
+
+
+class Version(NamedTuple):
+    fragment: int
+    turn: int  # every turn before this one has been applied
+    checksum: int  # of s
+
+    @property
+    def file_name(self) -> str:
+        return f"fragment-{self.fragment:02}-turn-{self.turn}-sum-{self.checksum}"
+
+
+def read_blocks(file: BinaryIO, blocks: slice, offset: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Reads [blocks, 128] from a file that has such rows from byte `offset` on. Past its end they are zero."""
+    values = torch.zeros(length(blocks), BLOCK, dtype=dtype)
+    os.preadv(file.fileno(), [values.view(torch.uint8).numpy().data], offset + blocks.start * BLOCK * dtype.itemsize)
+    return values
+
+
+def write_blocks(file: BinaryIO, values: Tensor, first_block: int, offset: int = 0) -> None:
+    file.seek(offset + first_block * BLOCK * values.itemsize)
+    file.write(values.view(torch.uint8).numpy().data)
+
+
+class SharedWeights:
+    def __init__(self, folder: Path, geometry: Geometry) -> None:
+        self._folder, self._geometry = folder, geometry
+        self.versions: dict[int, Version] = {}  # by fragment; one that is missing must come from a node
+        folder.mkdir(exist_ok=True)
+        found = (re.fullmatch(r"fragment-(\d+)-turn-(\d+)-sum-(\d+)", path.name) for path in folder.iterdir())
+        for version in sorted(Version(*map(int, match.groups())) for match in found if match):
+            if self.path(version).stat().st_size == geometry.fragment_bytes(version.fragment):
+                self.versions[version.fragment] = version
+        kept = {version.file_name for version in self.versions.values()}
+        for path in folder.iterdir():
+            if path.name not in kept:
+                path.unlink()
+
+    def path(self, version: Version) -> Path:
+        return self._folder / version.file_name
+
+    def missing(self) -> list[int]:
+        return [index for index in range(len(self._geometry.fragments)) if index not in self.versions]
+
+    def checksum_of(self, index: int, path: Path) -> int:
+        with path.open("rb") as file:
+            return sum(int(checksum(read_blocks(file, chunk))) for chunk in self._geometry.chunks(index)) % 2**64
+
+    def install(self, version: Version, draft: Path) -> None:
+        before = self.versions.get(version.fragment)
+        draft.rename(self.path(version))
+        self.versions[version.fragment] = version
+        if before and before != version:
+            self.path(before).unlink()
+
+    def discard(self, index: int) -> None:
+        if version := self.versions.pop(index, None):
+            self.path(version).unlink()
+
+    def apply(self, decision: Decision, parts: list[Tensor]) -> bool:
+        """Takes a turn's outer step, with the bits that the nodes get. Returns False, and changes nothing, if the
+        fragment's file turns out to be damaged."""
+        geometry = self._geometry
+        index = geometry.index_of(decision.turn)
+        before, real = self.versions[index], geometry.real(index)
+        if not parts:
+            self.path(before).rename(self.path(before._replace(turn=decision.turn + 1)))
+            self.versions[index] = before._replace(turn=decision.turn + 1)
+            return True
+        lr, beta, *weights = torch.tensor([decision.lr, decision.beta, *decision.weights], dtype=torch.float32)
+        v_offset, draft = len(real) * BLOCK_BYTES, self._folder / "draft"
+        sum_before = sum_after = 0
+        with self.path(before).open("rb") as old, draft.open("wb") as new:
+            for chunk in geometry.chunks(index):
+                s = read_blocks(old, chunk)
+                v = read_blocks(old, chunk, v_offset) if geometry.has_momentum else None
+                g = torch.zeros(s.shape, dtype=torch.float64)
+                for part, weight in zip(parts, weights, strict=True):
+                    g.add_(weighted_sum([part[chunk]], [1.0], real[chunk]), alpha=float(weight))
+                sum_before += int(checksum(s))
+                step_shared(s, v, g, lr, beta)
+                sum_after += int(checksum(s))
+                write_blocks(new, s, chunk.start)
+                if v is not None:
+                    write_blocks(new, v, chunk.start, v_offset)
+            new.flush()
+            os.fdatasync(new.fileno())
+        if sum_before % 2**64 != before.checksum:
+            draft.unlink()
+            return False
+        self.install(Version(index, decision.turn + 1, sum_after % 2**64), draft)
+        return True
