@@ -22,6 +22,7 @@ _PLACEMENT = (
     "join_timeout",
     "min_nodes",
     "secret_file",
+    "invite",
 )
 _SCALED = ("nproc", "exchange", "tokens", "stop_at", "time_limit", "link", "share")
 

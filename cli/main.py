@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 
 import eftdist
 from eftdist import processes
-from eftdist.cli import coordinate, doctor, experiments, lab, models, terminal, training
+from eftdist.cli import doctor, experiments, friends, lab, models, terminal, training
 from eftdist.errors import Exit, Failure, gist
 
 
@@ -36,7 +36,10 @@ app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=Fal
 COMMANDS: dict[str, Callable[..., None]] = {
     "pretrain": training.pretrain,
     "prepare": training.prepare,
-    "coordinate": coordinate.coordinate,
+    "coordinate": friends.coordinate,
+    "join": friends.join,
+    "status": friends.status,
+    "fetch": friends.fetch,
     "export": models.export,
     "eval": models.evaluate,
     "generate": models.generate,
@@ -47,7 +50,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor.doctor,
 }
 # Their results are files, so a lost terminal must not end them. What the others print is their result.
-_LONG_RUNNING = ("pretrain", "coordinate", "prepare", "sweep", "scale", "lab")
+_LONG_RUNNING = ("pretrain", "join", "coordinate", "prepare", "sweep", "scale", "lab")
 for name, command in COMMANDS.items():
     app.command(name, cls=_Command)(command)
 

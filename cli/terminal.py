@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -25,7 +25,12 @@ def error(text: str) -> None:
     err.print(Text.assemble(("error: ", "bold red"), printable(text)), soft_wrap=True)
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+def show(content: RenderableType) -> None:
+    # A pipe or a log has no width to fit.
+    (out if out.is_terminal else Console(width=400)).print(content)
+
+
+def make_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Columns of figures are aligned right, and the others left."""
     cells = [[printable(cell) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -34,7 +39,10 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: s
         table.add_column(Text(printable(name)), justify="right" if figures else "left", overflow="fold")
     for row in cells:
         table.add_row(*map(Text, row))
+    return table
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     if title:
         say(title)
-    # A pipe or a log has no width to fit.
-    (out if out.is_terminal else Console(width=400)).print(table)
+    show(make_table(header, rows))

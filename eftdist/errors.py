@@ -11,7 +11,6 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     DIVERGED = 3
-    REJOIN = 4  # ranks tell their supervisor this; the command never exits with it
     PAUSED = 75  # sysexits.h's EX_TEMPFAIL: run it again
 
 
@@ -31,12 +30,6 @@ class Diverged(Failure):
 
 class Paused(Failure):
     code = Exit.PAUSED
-
-
-class Rejoin(Failure):
-    """This node has lost its place in a run that may go on."""
-
-    code = Exit.REJOIN
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:

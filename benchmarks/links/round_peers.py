@@ -23,7 +23,7 @@ from eftdist.config.schedule import learning_rate
 from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import ShardedEngine
 from eftdist.engines.split import Split
-from eftdist.outer.turns import SYNC_EVERY
+from eftdist.outer.schedule import SYNC_EVERY
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher, summed_loss
 from eftdist.train.job import Job

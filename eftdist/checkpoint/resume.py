@@ -13,11 +13,13 @@ from eftdist.checkpoint.fetch import Copy, fetch
 from eftdist.checkpoint.format import (
     MANIFEST,
     PARTIAL,
+    newest_manifest,
     read_manifest,
     saved_steps,
     shard_file,
     step_folder,
     verify,
+    verify_own,
     write_manifest,
 )
 from eftdist.checkpoint.run_folder import RunFolder
@@ -77,6 +79,7 @@ class Wanted:
     bound_to_ranks: str | None = None  # what, if anything, needs as many ranks as saved
     node_suffices: bool = False  # any one node's ranks' files are enough
     accepts_gaps: bool = False
+    can_catch_up: bool = False  # a coordinator has the run's weights, so this node can do without a checkpoint
 
 
 @dataclass
@@ -162,8 +165,8 @@ def _copies(wanted: Wanted, world: World, disks: dict[int, _Disk]) -> tuple[list
     return copies, lost
 
 
-def tidy(checkpoints: Path, step: int) -> None:
-    """Clears the way for the steps after `step`. A later checkpoint is set aside, not deleted."""
+def _tidy(checkpoints: Path, step: int) -> None:
+    """Clears the way for the steps after `step`. Any later checkpoint has proved unusable, and is set aside."""
     draft = step_folder(checkpoints, step, PARTIAL)
     if step and draft.exists() and not draft.with_suffix("").exists():
         draft.rename(draft.with_suffix(""))
@@ -175,19 +178,21 @@ def tidy(checkpoints: Path, step: int) -> None:
             folder.rename(next(name for name in names if not name.exists()))
 
 
-def refuse_to_restart(folder: RunFolder, has_saved: bool) -> None:
-    if has_saved:
-        raise BadInput(
-            f"the run in {folder.path} has saved before, but {folder.checkpoints} holds no checkpoint. "
-            "Put them back, or choose another --out to start again."
-        )
-
-
 def open_checkpoint(folder: Path, unsound: frozenset[str] = frozenset(), gaps: bool = False) -> Checkpoint:
     manifest = read_manifest(folder)
     names = {rank: shard_file(rank) for rank in range(manifest["ranks"])}
     shards = [rank for rank, name in names.items() if name not in unsound and (folder / name).exists()]
     return Checkpoint(folder, manifest["step"], manifest["progress"], shards, gaps, ranks=manifest["ranks"])
+
+
+def checkpoint_in_shared_folder(folder: RunFolder, node: int) -> Checkpoint | None:
+    """In format 2, nodes that shared a disk wrote one checkpoint together. It lies in node 0's folder, which holds the
+    other nodes' folders now."""
+    checkpoints = RunFolder(folder.path.parent).checkpoints
+    if folder.path.name != f"node-{node}" or node not in (manifest := newest_manifest(checkpoints)).get("nodes", ()):
+        return None
+    verify_own(step_folder(checkpoints, manifest["step"]), manifest)
+    return open_checkpoint(step_folder(checkpoints, manifest["step"]))
 
 
 def _assemble(
@@ -201,7 +206,7 @@ def _assemble(
             read_manifest(_folder(checkpoints, step))
         except BadInput:
             write_manifest(_folder(checkpoints, step), own.manifest)
-        tidy(checkpoints, step)
+        _tidy(checkpoints, step)
     world.gather(None)
     fetched = {copy.name for copy in copies if copy.target == wanted.keeper}
     return open_checkpoint(step_folder(checkpoints, step), frozenset(own.faults.keys() - fetched), gaps)
@@ -230,12 +235,19 @@ def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpo
             "run will differ from one left alone."
         )
         return _assemble(wanted, world, step, disks, True, reporter)
-    if problems:
+    if wanted.can_catch_up:
+        for problem in problems:
+            reporter.warn(f"{problem}; this node will get the run's weights from the coordinator")
+    elif problems:
         remedy = " Start the node that has it too, or go on without it by --reset-lost-shards." * bool(with_gaps)
         newest = f"In the newest, of step {steps[0]:,}: {problems[0]}."
         raise BadInput(f"no checkpoint of {wanted.folder.path} can be used. {newest}{remedy}")
-    refuse_to_restart(wanted.folder, any(world.gather(wanted.folder.has_saved())))
+    elif any(world.gather(wanted.folder.has_saved())):
+        raise BadInput(
+            f"the run in {wanted.folder.path} has saved before, but {wanted.folder.checkpoints} holds no checkpoint. "
+            "Put them back, or choose another --out to start again."
+        )
     if world.rank == wanted.keeper:
-        tidy(wanted.folder.checkpoints, 0)
+        _tidy(wanted.folder.checkpoints, 0)
     world.gather(None)
     return None

@@ -58,6 +58,7 @@ class Saver:
         self._trouble: str | None = None  # why this rank could not write its files
         self.timing: dict[str, float] = {}  # the last periodic save's seconds: holding training up, and in all
         self.saved_step = 0  # of the last checkpoint that this process completed
+        self.last_good_step: int | None = None  # set while the validation loss is far worse than it was then
 
     def _draft(self, step: int) -> Path:
         return step_folder(self._folder.checkpoints, step, PARTIAL)
@@ -116,6 +117,8 @@ class Saver:
         if self._write_model and trouble:
             shutil.rmtree(draft, ignore_errors=True)
         elif self._write_model:
+            if draft.with_suffix("").exists():  # a node saves a step while it waits, and may then save it again
+                discard(draft.with_suffix(""))
             draft.rename(draft.with_suffix(""))
             sync(draft.parent)
             with contextlib.suppress(OSError):  # the next save tries again
@@ -125,8 +128,11 @@ class Saver:
         return trouble and f"the checkpoint of step {snapshot.step} was not saved: {trouble}. Earlier ones are kept."
 
     def _prune(self) -> None:
-        for step, folder in list(saved_steps(self._folder.checkpoints).items())[: -self._settings.keep]:
-            if step not in self._settings.eval_at:
+        saved, kept = saved_steps(self._folder.checkpoints), set(self._settings.eval_at)
+        if (good := self.last_good_step) is not None:
+            kept.add(max((step for step in saved if step <= good), default=min(saved)))
+        for step, folder in list(saved.items())[: -self._settings.keep]:
+            if step not in kept:
                 discard(folder)
 
     def write_result(self, weights: Tensors) -> None:

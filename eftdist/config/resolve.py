@@ -11,7 +11,7 @@ from eftdist.data.mixture import lowest_terms
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import Machine
 from eftdist.optim.rules import HYPER_NAMES, REST, Rule
-from eftdist.outer.turns import OuterSettings
+from eftdist.outer.settings import OuterSettings
 from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
 
@@ -75,21 +75,22 @@ def _with_rules(settings: Settings, ranks: int, reporter: Reporter) -> Settings:
 
 
 def _with_rounds(settings: Settings, ranks: int) -> Settings:
-    if settings.secret_file and not settings.min_nodes:
-        raise BadInput("--secret-file needs --min-nodes: other runs meet through torch's store, which takes any caller")
     if EXCHANGES[settings.exchange].synchronous:
-        for name in (name for name in (*ROUND_SETTINGS, "min_nodes") if getattr(settings, name) is not None):
-            raise BadInput(f"{flag(name)} needs --exchange local")
+        if settings.secret_file:
+            raise BadInput("--secret-file needs --exchange local: the others use torch's store, which takes any caller")
+        for name in ("invite", *ROUND_SETTINGS, "min_nodes"):
+            if getattr(settings, name) is not None:
+                raise BadInput(f"{flag(name)} needs --exchange local")
         return settings
     nodes = settings.nodes if (settings.nodes or 1) > 1 else ranks  # on one machine, each rank stands for a node
-    if settings.min_nodes and settings.link == AUTO:
-        raise BadInput("with --min-nodes the links may change, so give --link the slowest one's rate, such as 20mbit")
     usual = OuterSettings.for_nodes(max(2, settings.nodes or 1) if settings.min_nodes else nodes or 1)
     return replace(
         settings,
         sync_every=settings.sync_every or (None if settings.link else usual.sync_every),  # the engine fits it to a link
         outer_lr=settings.outer_lr or usual.lr,
         outer_beta=usual.beta if settings.outer_beta is None else settings.outer_beta,
+        fragments=settings.fragments or usual.fragments,
+        follow_link=settings.follow_link or (settings.link == AUTO and not settings.sync_every) or None,
     )
 
 

@@ -17,7 +17,7 @@ UNLISTED = ""  # the help of a setting that a run writes into config.yaml for it
 AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
 RULE_SETTINGS = ("opt", "rest_opt")
-ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta")
+ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta", "fragments", "follow_link")
 DATA_SETTINGS = (
     "data",
     "mix",
@@ -251,12 +251,15 @@ class Settings:
     engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH, "NAME", "accelerate or deepspeed.")
     zero_stage: int | None = _spread(None, _count(1, 3), MATH, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
 
-    sync_every: int | None = _rounds(None, _count(4), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps; 44 by default.")
+    invite: str | None = _rounds(None, _text, CALL, "FILE", "Train through the coordinator that wrote this invite. It implies --exchange local, --min-nodes 1 and --resume.")
+    sync_every: int | None = _rounds(None, _count(1), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps; 44 by default.")
+    fragments: int = _rounds(None, _count(1, 64), MATH, "N", UNLISTED)  # the parts of the model that take turns to be sent
+    follow_link: bool | None = _rounds(None, parse_switch, FREE, "", UNLISTED)  # the run began with --link auto
     link: Any = _rounds(None, _or_auto(parse_bit_rate), CALL, "RATE|auto", "Choose --sync-every for this link, such as 50mbit; auto measures it.")
     outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer optimizer's learning rate; by default it follows the number of nodes.")
     outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer optimizer's momentum; by default it follows the number of nodes.")
     min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Keep training while this many nodes are alive, and let others join.")
-    secret_file: str | None = _rounds(None, _text, CALL, "FILE", "With --min-nodes: only nodes that hold the same secret belong.")
+    secret_file: str | None = _rounds(None, _text, CALL, "FILE", "Only nodes that hold the same secret can join the run or read it.")
 # fmt: on
 
 

@@ -23,6 +23,8 @@ from eftdist.storage import digest, write_text
 
 T5 = "google-t5/t5-base"
 T5_SIZE = 32_100
+# A folder with a file of this name holds a run's own tokenizer, which transformers must not get a chance to change.
+AS_SAVED = "tokenizer-as-saved"
 _FILES = ("tokenizer.json", "tokenizer_config.json")
 _HUB_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "spiece.model", "vocab.*"]
 _END_TOKENS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]", "[SEP]")
@@ -164,6 +166,8 @@ def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
     if name == "bytes":
         return _bytes()
     path = Path(name)
+    if (path / AS_SAVED).is_file():
+        return saved_tokenizer(path)
     if name != "t5" and not path.exists() and not is_hub_id(name):
         raise unknown("tokenizer or path", name, ["t5", "bytes"])
     try:

@@ -20,7 +20,7 @@ from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import Settings
 from eftdist.doctor.bench import SMALL_SEQ_LEN, SMALL_SHAPE, SMALL_VOCABULARY, Bench, Check, Outcome, on_host, within
 from eftdist.engines.base import Engine, Requests
-from eftdist.engines.kinds import engine_class
+from eftdist.engines.kinds import make_engine
 from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import parameter_groups
 from eftdist.models.batch import Batch, MicroBatch
@@ -91,7 +91,7 @@ class _Trials:
         model = plan.model.build(self._bench.dtype, self._bench.device, 0, saved)
         for param in () if saved else model.parameters():
             param.detach().zero_()
-        return engine_class(plan.settings)(model, plan, self._world, self._bench.accelerator, Reporter())
+        return make_engine(model, plan, self._world, self._bench.accelerator, Reporter())
 
     def _finish(self, engine: Engine, first: int) -> list[Tensor]:
         _steps(engine, first, _STEPS)

@@ -1,7 +1,7 @@
 """What the training loop needs of an engine, and what more a backend gives to the planner and the outer loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +37,13 @@ class Sent(NamedTuple):
     between_nodes: int
 
 
+class Jump(NamedTuple):
+    """Where a node goes on, after it has caught up with a run that went on without it."""
+
+    step: int
+    tokens: int  # that the run has trained on
+
+
 class Engine(ABC):
     """Takes training steps. It is a backend, or the outer loop around one."""
 
@@ -45,7 +52,12 @@ class Engine(ABC):
     grad_norm: Tensor  # of the last step, before clipping
     lockstep = False  # every rank must run the same number of micro-batches
     keeps_residual = False  # the parameters' gradients hold an error that is fed back
-    halted: str | None = None  # why this node has lost its place in the run
+    # The rest is for a node that trains through a coordinator.
+    jump: Jump | None = None  # for the training loop to follow, and to clear
+    is_cut_short = False  # the last step stopped waiting for the other nodes, so this node must leave
+    halted: str | None = None  # why it did so, unless it was asked to pause
+    can_save = True  # false while it is catching up, when its weights belong to no one step
+    save_while_waiting: Callable[[], None] = staticmethod(lambda: None)  # the training loop sets it
 
     def fit(self, batch: Batch) -> dict[str, Any]:
         """Returns the settings that the engine chooses by measuring, before the first step."""
@@ -108,6 +120,12 @@ class Engine(ABC):
 
     def leave(self) -> None:  # noqa: B027
         """Called after this node's last step, before its last save."""
+
+    def note_validation(self, step: int, loss: float) -> None:  # noqa: B027
+        """Lets the engine tell other machines of a validation loss."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once this node has saved for the last time."""
 
 
 class Backend(Engine):
@@ -175,6 +193,10 @@ class Backend(Engine):
     def local_weights(self) -> LocalWeights:
         """Returns the master weights, for the outer loop to read and change."""
         raise NotImplementedError
+
+    def flat_order(self) -> list[Tensor]:
+        """Returns the parameters in the order in which `local_weights` lays them out."""
+        return list(self._model.parameters())
 
     def reset_optimizer(self) -> None:
         """Zeroes the optimizer's state and its counts of steps. The weights stay as they are."""

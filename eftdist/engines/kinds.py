@@ -1,17 +1,27 @@
-"""The engines by name. Whatever differs between them, ask the class."""
+"""The backends by name. Code that depends on the choice asks the class, and never compares names."""
+
+from typing import Any
 
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.settings import Settings
-from eftdist.engines.base import Backend
-from eftdist.engines.elastic import ElasticEngine
-from eftdist.engines.local import LocalEngine
+from eftdist.engines.base import Backend, Engine
+from eftdist.engines.outer.engine import OuterEngine
+from eftdist.engines.plan import Plan
 from eftdist.engines.sharded import ShardedEngine
 from eftdist.engines.zero import ZeroEngine
+from eftdist.launcher.world import World
+from eftdist.reporter import Reporter
 
 ENGINES: dict[str, type[Backend]] = {"accelerate": ShardedEngine, "deepspeed": ZeroEngine}
 
 
 def engine_class(settings: Settings) -> type[Backend]:
-    if EXCHANGES[settings.exchange].synchronous:
-        return ENGINES[settings.engine]
-    return ElasticEngine if settings.min_nodes else LocalEngine
+    return ENGINES[settings.engine]
+
+
+def make_engine(model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter) -> Engine:
+    """Returns the run's backend, within the outer loop if the exchange is `local`."""
+    backend = engine_class(plan.settings)
+    if EXCHANGES[plan.settings.exchange].synchronous:
+        return backend(model, plan, world, accelerator, reporter)
+    return OuterEngine(backend, model, plan, world, accelerator, reporter)

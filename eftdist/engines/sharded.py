@@ -106,6 +106,9 @@ class ShardedEngine(Backend):
         assert isinstance(self._exchange, Dense)
         return ShardedWeights(self._exchange)
 
+    def flat_order(self) -> list[Tensor]:
+        return self._exchange.flat.params
+
     def reset_optimizer(self) -> None:
         self.optimizer._counts.zero_()
         for name in self._exchange.tensors.keys() - {"master"}:

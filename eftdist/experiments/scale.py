@@ -22,7 +22,7 @@ from eftdist.launcher.placement import check_batch_fits
 from eftdist.models.shapes import model_label
 from eftdist.models.spec import model_spec
 from eftdist.outer.kind import TCP_PAYLOAD
-from eftdist.outer.turns import FRAGMENTS, SYNC_EVERY
+from eftdist.outer.schedule import FRAGMENTS, SYNC_EVERY
 from eftdist.plan.forecast import transfer_behind
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eftdist.errors import BadInput
@@ -66,6 +66,25 @@ def find_placement(values: dict[str, Any], gpus: int) -> Placement:
     if not values.keys() >= {"node_rank", "master_addr"}:
         raise BadInput(f"--nodes {nodes} needs --node-rank (0 to {nodes - 1}) and --master-addr (node 0's address)")
     return Placement(nodes, values["node_rank"], local_ranks, values["master_addr"], values.get("master_port", 29_500))
+
+
+def member_placement(values: dict[str, Any], gpus: int) -> Placement:
+    """`--nodes` is how many are expected at the start. One that joins later may have any --node-rank."""
+    expected, node = values.get("nodes"), values.get("node_rank", 0)
+    if "invite" in values:
+        if given := sorted(values.keys() & {"master_addr", "master_port", "secret_file"}):
+            raise BadInput(f"the invite holds the address and the secret, so leave out --{given[0].replace('_', '-')}")
+        placement = replace(find_placement(values | {"nodes": 1, "node_rank": 0}, gpus), node=node)
+    else:
+        placement = find_placement(values | ({"nodes": max(2, expected, node + 1)} if expected else {}), gpus)
+        if placement.nodes == 1:
+            raise BadInput("--min-nodes needs --invite, or else --nodes, --node-rank and --master-addr")
+    if placement.local_rank is not None:
+        raise BadInput("--invite and --min-nodes need eftdist's own launcher, not torchrun or another")
+    nodes = expected or max(placement.nodes, values["min_nodes"] if "invite" in values else 1)
+    if values["min_nodes"] > nodes:
+        raise BadInput(f"--min-nodes {values['min_nodes']} is more than --nodes {nodes}")
+    return replace(placement, nodes=nodes)
 
 
 def check_batch_fits(batch_size: int, ranks: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from eftdist.comm.codec import PACKED_BYTES
 from eftdist.comm.measure import LinkSpeed
-from eftdist.outer.turns import FRAGMENTS, SYNC_EVERY
+from eftdist.outer.schedule import FRAGMENTS, SYNC_EVERY
 from eftdist.parallel.base import Cost, ExchangeKind, Sizes
 from eftdist.parallel.dense import Dense
 

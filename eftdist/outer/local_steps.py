@@ -1,4 +1,4 @@
-"""`local` as one of the exchanges, and for anyone's loop and optimizer."""
+"""The outer loop for anyone's training loop and optimizer."""
 
 import math
 import warnings
@@ -11,25 +11,44 @@ import torch.distributed as dist
 
 from eftdist.comm.groups import Group, Meter
 from eftdist.optim.fusion import can_compile
-from eftdist.outer.messages import FixedLink, Status
+from eftdist.outer.link import GlooLink
+from eftdist.outer.loop import OuterLoop
+from eftdist.outer.messages import Decision, Status
 from eftdist.outer.node import Node
+from eftdist.outer.settings import OuterSettings
 from eftdist.outer.state import OuterState
-from eftdist.outer.turns import FRAGMENTS, OuterSettings, Turns
 from eftdist.outer.weights import LocalWeights, PlainWeights, ShardedWeights
 from eftdist.parallel.dense import Dense
 from eftdist.parallel.flat import align_replicas
 from eftdist.parallel.sharded import FUSE_FROM, ShardedOptimizer
 
 
-def _leaders(hosts: Group, node_ranks: list[int]) -> list[int]:
-    leads = torch.zeros(max(hosts.ranks) + 1, dtype=torch.int32)
-    leads[node_ranks[0]] = 1
-    return hosts.all_reduce(leads).nonzero().flatten().tolist()
+def _find_leaders(hosts: Group, node_ranks: list[int]) -> list[int]:
+    """Returns each node's first rank."""
+    is_leader = torch.zeros(max(hosts.ranks) + 1, dtype=torch.int32)
+    is_leader[node_ranks[0]] = 1
+    return hosts.all_reduce(is_leader).nonzero().flatten().tolist()
+
+
+def _checked_settings(nodes: int, sync_every: int | None, lr: float | None, beta: float | None) -> OuterSettings:
+    usual = OuterSettings.for_nodes(nodes)
+    sync_every = usual.sync_every if sync_every is None else sync_every
+    lr, beta = usual.lr if lr is None else lr, usual.beta if beta is None else beta
+    if not isinstance(sync_every, int) or sync_every < 1:
+        raise ValueError(f"sync_every must be a whole number of steps from 1, not {sync_every}")
+    if not (0 < lr < math.inf and 0 <= beta < 1):
+        raise ValueError(f"outer_lr must be above 0 and outer_beta in [0, 1), not {lr} and {beta}")
+    return OuterSettings(sync_every, lr, beta)
+
+
+def _warn_of_rejections(decision: Decision) -> None:
+    for node, why in decision.rejected.items():
+        warnings.warn(f"node {node}'s message was dropped: {why}", stacklevel=4)
 
 
 class LocalSteps:
-    """Wraps an optimizer, in place of DDP. Each rank is a node that trains alone between turns; or, around a
-    ShardedOptimizer with a `process_group`, each such group is. docs/library.md describes the arguments."""
+    """Wraps an optimizer, in place of DDP. Each rank is a node that trains alone between turns. Around a
+    ShardedOptimizer with a `process_group`, each such group is a node. docs/library.md describes the arguments."""
 
     def __init__(
         self,
@@ -39,77 +58,65 @@ class LocalSteps:
         outer_beta: float | None = None,
     ) -> None:
         self.optimizer = optimizer
-        params = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
+        all_params = [param for group in optimizer.param_groups for param in group["params"]]
+        params = [param for param in all_params if param.requires_grad]
         if not params:
             raise ValueError("no parameter requires a gradient")
         meter, node_ranks = Meter(), [dist.get_rank() if dist.is_initialized() else 0]
         fuse = sum(param.numel() for param in params) >= FUSE_FROM and can_compile(params[0].device)
-        local: LocalWeights = PlainWeights(params)
+        weights: LocalWeights = PlainWeights(params)
         if isinstance(optimizer, ShardedOptimizer):
             if not isinstance(exchange := optimizer._exchange, Dense):
                 raise ValueError('a node must exchange exactly: give ShardedOptimizer exchange="dense"')
-            local, fuse, node = ShardedWeights(exchange), exchange.fuse, exchange.grid.world
-            meter, node_ranks = node.meter, node.ranks
+            weights, fuse, node_group = ShardedWeights(exchange), exchange.fuse, exchange.grid.world
+            meter, node_ranks = node_group.meter, node_group.ranks
         hosts = Group(dist.new_group(backend="gloo") if dist.is_initialized() else None, torch.device("cpu"), meter)
-        self._leaders = _leaders(hosts, node_ranks)
+        leaders = _find_leaders(hosts, node_ranks)
+        outer = _checked_settings(len(leaders), sync_every, outer_lr, outer_beta)
 
-        given = {"sync_every": sync_every, "lr": outer_lr, "beta": outer_beta}
-        defaults = OuterSettings.for_nodes(len(self._leaders))
-        outer = defaults._replace(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-        if not isinstance(outer.sync_every, int) or outer.sync_every < FRAGMENTS:
-            raise ValueError(f"sync_every must be a whole number of steps from {FRAGMENTS}, not {sync_every}")
-        if not (0 < outer.lr < math.inf and 0 <= outer.beta < 1):
-            raise ValueError(f"outer_lr must be above 0 and outer_beta in [0, 1), not {outer.lr} and {outer.beta}")
-
-        if align_replicas([param.detach() for param in params], hosts) and isinstance(optimizer, ShardedOptimizer):
-            optimizer._exchange.adopt(slice(0, len(local.real)))
-        self._turns = Turns(OuterState(local, fuse), Node(hosts, node_ranks), self._leaders.index(node_ranks[0]), outer)
-        if self._turns.node.leads:
-            self._turns.link = FixedLink(hosts, self._leaders, self._turns.message_size)
+        # As DDP does, start every rank from rank 0's values, those of frozen parameters too.
+        changed = align_replicas([param.detach() for param in all_params], hosts)
+        if changed and isinstance(optimizer, ShardedOptimizer):
+            optimizer._exchange.adopt(slice(0, len(weights.real)))
+        state, node = OuterState(weights, fuse, has_momentum=outer.beta > 0), Node(hosts, node_ranks)
+        self._loop = loop = OuterLoop(state, node, leaders.index(node_ranks[0]), outer.fragments, outer.sync_every)
+        if node.leads:
+            loop.link = GlooLink(hosts, leaders, len(loop.fragments), loop.width, outer.lr, outer.beta)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None, *, tokens: float = 1) -> Any:
-        """The optimizer's step, and a turn if one is due. Nodes count in the mean by their `tokens`."""
+        """Takes the optimizer's step, and a turn if one is due. Nodes count in the mean by their `tokens`."""
         loss = self.optimizer.step(closure) if closure else self.optimizer.step()
-        self._turns.count(tokens)
-        if self._turns.is_due():
-            self._end_turn()
-            self._turns.send(Status())
+        self._loop.count_step(tokens)
+        self._loop.sync(Status, _warn_of_rejections)
         return loss
 
-    def _end_turn(self) -> None:
-        if self._turns.under_way:
-            for node, why in self._turns.apply(self._turns.receive()).dropped.items():
-                warnings.warn(f"node {node}'s message was dropped: {why}", stacklevel=3)
-
     def finish(self) -> None:
-        """After the last step: a round that waits. It leaves the shared weights in every node's model."""
-        self._end_turn()
-        while self._turns.last_round(Status()):
-            self._end_turn()
+        """Call it after the last step. It waits for one more round, and leaves the shared weights in every model."""
+        self._loop.sync(Status, _warn_of_rejections, final=True)
 
     def shared_weights(self) -> AbstractContextManager[None]:
-        """Within it, the model holds the weights that all nodes share: the ones to validate and to export."""
-        return self._turns.state.showing_shared()
+        """Within this context the model holds the weights that all nodes share, to validate or export."""
+        return self._loop.state.showing_shared()
 
     @property
     def bytes_sent(self) -> int:
-        """By this rank to other nodes, in all."""
-        node = self._turns.node
+        """The bytes that this rank has sent to other nodes so far."""
+        node = self._loop.node
         return sum(count for rank, count in node.hosts.meter.bytes_to.items() if rank not in node.ranks)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's, with its node's own weights. Every rank saves its own, at the same step."""
-        return {"optimizer": self.optimizer.state_dict(), "rounds": self._turns.export()}
+        """Returns this rank's state, with its node's own weights. Every rank saves its own, at the same step."""
+        return {"optimizer": self.optimizer.state_dict(), "rounds": self._loop.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
-        """Before the first step. It restores the model's parameters too. Where a node's ranks have changed, give a list
-        of all that it had."""
-        if self._turns.steps:
+        """Call it before the first step. It restores the model's parameters too. If a node's number of ranks has
+        changed, give a list of the states of all the ranks that it had."""
+        if self._loop.steps:
             raise RuntimeError("messages may be under way: load the state into a new LocalSteps, before its first step")
         saved = [state_dict] if isinstance(state_dict, dict) else state_dict
         states: Any = [each["optimizer"] for each in saved]
         self.optimizer.load_state_dict(states if len(states) > 1 else states[0])
-        self._turns.load([each["rounds"] for each in saved])
+        self._loop.load_state_dict([each["rounds"] for each in saved])

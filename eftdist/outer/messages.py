@@ -1,34 +1,33 @@
-"""What a node sends in a turn, and the link that carries it between the nodes' first ranks."""
+"""What a node sends in a turn, and what it gets back."""
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from eftdist.comm.codec import MESSAGE_BYTES, scale_of
-from eftdist.comm.groups import Group
-from eftdist.comm.transport import Transfer
+from eftdist.comm.codec import MESSAGE_BYTES
+from eftdist.outer.schedule import Schedule
 
 
 class Status(NamedTuple):
-    """What the other nodes must know of this one. It rides with the signs, so that no step waits for a round trip."""
+    """What the other nodes must know of this one. It is sent with the signs, so no step waits for a round trip."""
 
-    loss: float = float("nan")  # the mean since its last message
-    rows_per_second: float = 0.0  # while it computed
+    loss: float = float("nan")  # the mean since the node's last message
+    rows_per_second: float = 0.0  # while it computed, leaving out the time that it waited
     skipped: int = 0
     skipped_in_a_row: int = 0
     pause: bool = False
     save: bool = False
 
 
-_HEADER = struct.Struct("<IfQffIH??")
+_HEADER = struct.Struct("<IfQffIH??")  # checkpoints hold messages, so this is part of their format
 
 
 class Message(NamedTuple):
     turn: int
-    tokens: float  # trained on since this fragment was last sent: the message's weight in the mean
+    tokens: float  # trained on since this fragment was last sent, which is the message's weight in the mean
     checksum: int  # of the fragment's shared weights, which must be the same on every node
     status: Status
     signs: Tensor  # [blocks, 18] on the host: Q(w − s) of the turn's fragment
@@ -38,66 +37,60 @@ class Message(NamedTuple):
         return _HEADER.pack(self.turn, self.tokens, self.checksum, *status) + self.signs.numpy().tobytes()
 
     @classmethod
-    def from_bytes(cls, payload: bytes, turn: int, blocks: int) -> Self:
-        """Raises ValueError, with the fault, for what is not this turn's message."""
+    def parse(cls, payload: Tensor, turn: int, blocks: int) -> Self:
+        """Reads a tensor of bytes without copying it. Raises ValueError for what is not this turn's message."""
         if len(payload) != message_bytes(blocks):
             raise ValueError(f"it has {len(payload):,} bytes, not {message_bytes(blocks):,}")
-        index, tokens, checksum, *status = _HEADER.unpack_from(payload)
+        index, tokens, checksum, *status = _HEADER.unpack(payload[: _HEADER.size].numpy().tobytes())
         if index != turn:
             raise ValueError(f"it is for turn {index:,}, not {turn:,}")
-        signs = as_tensor(payload)[_HEADER.size :].view(blocks, MESSAGE_BYTES)
-        return cls(turn, tokens, checksum, Status(*status), signs)
-
-    def is_finite(self) -> bool:
-        return 0 <= self.tokens < float("inf") and bool(scale_of(self.signs).isfinite().all())
+        return cls(turn, tokens, checksum, Status(*status), signs_in(payload, blocks))
 
 
 def message_bytes(blocks: int) -> int:
     return _HEADER.size + blocks * MESSAGE_BYTES
 
 
-def as_tensor(payload: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(payload), dtype=torch.uint8) if payload else torch.empty(0, dtype=torch.uint8)
+def as_tensor(payload: bytes | bytearray) -> Tensor:
+    """Returns a tensor of bytes. It shares a bytearray's memory, and copies bytes, since tensors are writable."""
+    if not payload:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(payload if isinstance(payload, bytearray) else bytearray(payload), dtype=torch.uint8)
+
+
+def signs_in(payload: Tensor, blocks: int) -> Tensor:
+    """Returns [blocks, 18]: the end of a payload, which may have a header before it."""
+    return payload[-blocks * MESSAGE_BYTES :].view(blocks, MESSAGE_BYTES)
+
+
+class Seat(NamedTuple):
+    """A node that takes rows of each batch."""
+
+    node: int
+    ranks: int
+    share: float | str | None = None  # its --share
+    since: int = 0  # the turn from which it has trained without a break
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """The messages that count in a turn. Every node gets the same ones."""
+class Decision:
+    """How a turn ends. Every node gets the same one."""
 
-    payloads: dict[int, bytes]  # by node
-    news: dict[str, Any] = field(default_factory=dict)  # what else the link has to say, as JSON
+    turn: int
+    counted: list[int]  # the nodes whose messages are in the mean
+    rejected: dict[int, str]  # why a node's message is not
+    statuses: dict[int, Status]  # by node
+    weights: list[float]  # one for each of the delivery's parts
+    lr: float
+    beta: float
+    # Only a coordinator gives the rest.
+    schedule: Schedule | None = None
+    roster: list[Seat] = field(default_factory=list)  # the nodes that train from now on
+    others: dict[int, str] = field(default_factory=dict)  # the state of each other node that the run has known
+    slowest: int | None = None  # the node whose message came last
 
 
-class Link(Protocol):
-    def send(self, turn: int, payload: bytes, last: bool) -> None:
-        """Returns at once."""
-
-    def receive(self, turn: int) -> Delivery:
-        """Waits for the turn's messages, this node's own among them."""
-
-
-class FixedLink:
-    """Between nodes that stay the same for the whole run, over gloo."""
-
-    def __init__(self, group: Group, leaders: list[int], size: int) -> None:
-        """`size` is that of every message."""
-        self._group, self._leaders, self._size = group, leaders, size
-        self._open: dict[int, tuple[Transfer, dict[int, Tensor]]] = {}  # by turn
-
-    def _expect(self, turn: int) -> None:
-        if turn not in self._open:
-            inbox = {rank: torch.empty(self._size, dtype=torch.uint8) for rank in self._leaders}
-            self._open[turn] = (Transfer(self._group, inbox), inbox)
-
-    def send(self, turn: int, payload: bytes, last: bool) -> None:
-        self._expect(turn)
-        transfer, inbox = self._open[turn]
-        inbox[self._group.rank] = as_tensor(payload)
-        transfer.send(dict.fromkeys(inbox, inbox[self._group.rank]))
-        if not last:  # a turn early, so that the word that this node is ready is there when the others send
-            self._expect(turn + 1)
-
-    def receive(self, turn: int) -> Delivery:
-        transfer, inbox = self._open.pop(turn)
-        transfer.wait()
-        return Delivery({node: inbox[rank].numpy().tobytes() for node, rank in enumerate(self._leaders)})
+class Delivery(NamedTuple):
+    decision: Decision
+    parts: list[bytearray]  # one-bit messages, whose weighted sum is the mean of the nodes' moves
+    own: bytearray | None  # this node's message, if it counted

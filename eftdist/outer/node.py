@@ -1,19 +1,20 @@
-"""The ranks of one node, which shard its state and speak to other nodes through the first of them."""
+"""The ranks of one node. They shard its state, and the first of them, the leader, talks to the other nodes."""
 
-import json
+import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eftdist.comm.groups import Group
 from eftdist.comm.transport import Transfer
-from eftdist.outer.messages import Delivery, as_tensor
+from eftdist.outer.messages import as_tensor
 
 
 @dataclass(frozen=True)
 class Node:
-    hosts: Group  # gloo, whatever the gradients use: messages are small, and must travel with no card's help
+    hosts: Group  # gloo, whatever the gradients use, so that messages travel without waiting for a GPU
     ranks: list[int]
 
     @property
@@ -21,7 +22,7 @@ class Node:
         return self.hosts.rank == self.ranks[0]
 
     def sum_to_leader(self, x: Tensor) -> Tensor:
-        """Of host tensors. The other ranks get their own back."""
+        """Returns the sum of the ranks' host tensors on the leader. The other ranks get their own tensor back."""
         if not self.leads:
             Transfer(self.hosts, {}).send({self.ranks[0]: x}).wait()
             return x
@@ -30,22 +31,21 @@ class Node:
         return sum(terms.values(), x)
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Of the leader's host tensor, in place."""
+        """Copies the leader's host tensor to the other ranks, in place."""
         if self.leads:
             Transfer(self.hosts, {}).send(dict.fromkeys(self.ranks, x)).wait()
         else:
             Transfer(self.hosts, {self.ranks[0]: x}).wait()
         return x
 
-    def _broadcast_bytes(self, payload: bytes) -> bytes:
-        size = int(self.broadcast(torch.tensor([len(payload)])))
-        buffer = as_tensor(payload) if self.leads else torch.empty(size, dtype=torch.uint8)
-        return self.broadcast(buffer).numpy().tobytes()
+    def sum(self, *values: float) -> list[float]:
+        return self.broadcast(self.sum_to_leader(torch.tensor(values, dtype=torch.float64))).tolist()
 
-    def share(self, delivery: Delivery | None) -> Delivery:
-        """The leader's delivery, on every rank."""
-        if delivery and len(self.ranks) == 1:
-            return delivery
-        delivery = delivery or Delivery({})
-        senders, news = json.loads(self._broadcast_bytes(json.dumps([list(delivery.payloads), delivery.news]).encode()))
-        return Delivery({node: self._broadcast_bytes(delivery.payloads.get(node, b"")) for node in senders}, news)
+    def broadcast_object(self, value: Any) -> Any:
+        """Returns the leader's value on every rank. Only this node's own leader ever writes the pickle."""
+        if len(self.ranks) == 1:
+            return value
+        pickled = as_tensor(pickle.dumps(value) if self.leads else b"")
+        size = int(self.broadcast(torch.tensor([len(pickled)])))
+        pickled = self.broadcast(pickled if self.leads else torch.empty(size, dtype=torch.uint8))
+        return value if self.leads else pickle.loads(pickled.numpy().data)

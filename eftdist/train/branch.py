@@ -15,6 +15,7 @@ from eftdist.data.position import position_in_one_source
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
 from eftdist.reporter import Reporter
+from eftdist.train import joined
 
 # The optimizer's state, or the count of rows, would mean something else under another value of these.
 _KEPT = ("model", "opt", "rest_opt", "no_decay", "precision", "engine", "zero_stage", "seq_len", "pack", "tokenizer")
@@ -68,7 +69,8 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
         )
     if any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
         stored |= _new_schedule(parent, step, given, wanted, reporter)
-    replaced = ("lead", *ROUND_SETTINGS) if wanted.exchange != parent.exchange else ("sync_every",) * ("link" in given)
+    replaced: tuple[str, ...] = ("lead", *ROUND_SETTINGS) if wanted.exchange != parent.exchange else ()
+    replaced += ("sync_every", "follow_link") if given.keys() & {"link", "sync_every"} else ()
     replaced += ("mix", "val_data", "reading") if wanted.data != parent.data else ()
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
     return merge(inherited, given) | {"branch_from": str(folder)}
@@ -80,6 +82,8 @@ def origin(settings: Settings) -> dict[str, Any] | None:
         return None
     if kept := newest_manifest(RunFolder(Path(settings.out)).checkpoints).get("origin"):
         return kept
+    if record := joined.read_record(settings.branch_from):
+        return record["origin"]
     manifest = read_manifest(Path(settings.branch_from))
     weights = by_content(settings.branch_from, f"{manifest['step']}:{manifest['files']['model.safetensors'][:16]}")
     return {"identity": manifest["identity"], "position": position_of(manifest), "start": weights}
@@ -108,4 +112,5 @@ def parent_checkpoint(settings: Settings, verifies: bool) -> Checkpoint:
     if verifies:
         verify_own(folder, manifest)
     converts = any(manifest["identity"].get(name) != getattr(settings, name) for name in ("exchange", "sync_every"))
+    converts = converts or manifest["identity"].get("fragments", settings.fragments) != settings.fragments
     return replace(open_checkpoint(folder), converts=converts)

@@ -1,179 +1,150 @@
-"""Under `--min-nodes`: hosting the coordinator, asking it for a place, and asking again after losing one."""
+"""How a node takes part in a `local` run on several machines: where its coordinator is, and hosting that on node 0."""
 
+import contextlib
 import multiprocessing
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from eftdist import processes
-from eftdist.checkpoint.format import read_manifest, saved_steps, step_folder, verify_own
-from eftdist.checkpoint.resume import Checkpoint, open_checkpoint, refuse_to_restart, tidy
-from eftdist.config.identity import Identity, check_unchanged, differences
+from eftdist.checkpoint.format import newest_manifest
+from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.config.overrides import Values
-from eftdist.config.settings import ROUND_SETTINGS, Settings
-from eftdist.engines.elastic import Admission
-from eftdist.errors import BadInput, Exit, Failure, Paused, gist
-from eftdist.launcher.addresses import resolve_address
-from eftdist.launcher.placement import Placement, find_placement
-from eftdist.launcher.rank import ExitStatus, Launch, Rank
-from eftdist.launcher.supervisor import run_node
-from eftdist.membership.channel import Note, WrongSecret, listen, read_secret
-from eftdist.membership.coordinator import Coordinator
-from eftdist.membership.member import Halted, Membership
+from eftdist.config.settings import ROUND_SETTINGS, Settings, parse
+from eftdist.errors import Failure, gist
+from eftdist.launcher.addresses import family, resolve_address
+from eftdist.launcher.placement import Placement
+from eftdist.launcher.rendezvous import reserve_port
+from eftdist.net import visitor
+from eftdist.net.invite import Invite, read_secret
+from eftdist.net.protocol import Terms
 from eftdist.reporter import Reporter
-from eftdist.storage import NewerFormat
 from eftdist.train.job import Job
 
-_REMIND_SECONDS = 30
-_LINGER_SECONDS = 30  # that node 0 keeps the coordinator up after the end, for nodes that are still leaving
+COORDINATOR_FOLDER = "coordinator"  # within node 0's run folder
+_NOTICE_SECONDS, _REMIND_SECONDS = 3, 30  # of a wait, before it is mentioned, and mentioned again
+_LINGER_SECONDS = 30  # that node 0 keeps the coordinator up after its own end, for nodes that still need it
 
 
-def member_placement(values: Values, gpus: int) -> Placement:
-    """`--nodes` is how many are expected at the start. One that joins later may have any --node-rank."""
-    expected = values.get("nodes")
-    room = {"nodes": max(2, expected, values.get("node_rank", 0) + 1)} if expected else {}
-    placement = find_placement(values | room, gpus)
-    if placement.local_rank is not None or placement.nodes == 1:
-        raise BadInput("--min-nodes needs --nodes, --node-rank and --master-addr, and eftdist's own launcher")
-    if values["min_nodes"] > (expected or placement.nodes):
-        raise BadInput(f"--min-nodes {values['min_nodes']} is more than --nodes {expected or placement.nodes}")
-    read_secret(values.get("secret_file"))
-    return replace(placement, nodes=expected or placement.nodes)
+@dataclass(frozen=True)
+class Enrolment:
+    invite: Invite
+    node: int | None  # None takes a number from the coordinator
+    terms: Terms | None  # None accepts the run's
 
 
-def _coordinate(listener: socket.socket, secret: bytes, ended: Any) -> None:
-    for number in processes.PAUSE_SIGNALS:  # a terminal sends them to the whole group
+def find_invite(values: Values, placement: Placement) -> Invite:
+    if "invite" in values:
+        return Invite.read(values["invite"])
+    return Invite(resolve_address(placement.address), placement.port, read_secret(values.get("secret_file")))
+
+
+def settings_of_the_run(invite: Invite, given: Values, s: Settings) -> Values:
+    """A node with a new folder takes the outer loop's settings from a run that is under way, and those defaults of the
+    optimizer that may have been others when the run began."""
+    if RunFolder(Path(s.out)).stored_settings():
+        return {}
+    try:
+        theirs = visitor.describe(invite).run.settings
+    except visitor.NotYet:
+        return {}
+    names = [*ROUND_SETTINGS, *(name for name in ("beta", "lead") if name not in given and theirs["opt"] == s.opt)]
+    return parse({name: theirs.get(name) for name in names}, "the run's settings")
+
+
+def make_enrolment(invite: Invite, given: Values, job: Job) -> Enrolment:
+    """With an invite, the node's number and the terms come from the run, unless they are given."""
+    s = job.settings
+    terms = Terms(s.nodes or 1, s.min_nodes or s.nodes or 1, s.rank_timeout)
+    if "invite" not in given:
+        return Enrolment(invite, s.node_rank, terms)
+    sets_terms = given.keys() & {"nodes", "rank_timeout"} or terms.min_nodes > 1
+    return Enrolment(invite, s.node_rank, terms if sets_terms else None)
+
+
+def keep_asking(ask: Callable[[], Any], seconds: float, reporter: Reporter) -> Any:
+    """Returns what `ask` does, once the coordinator can answer it."""
+    began, reminder = time.monotonic(), _NOTICE_SECONDS
+    while True:
+        try:
+            return ask()
+        except visitor.NotYet as error:
+            waited = time.monotonic() - began
+            if waited > seconds:
+                raise Failure(
+                    f"gave up: {error}. Check the address and any firewall; --join-timeout waits longer."
+                ) from error
+            if waited > reminder:
+                reporter.note(f"Waiting: {error}.")
+                reminder += _REMIND_SECONDS
+            time.sleep(min(1.0, 0.05 + waited / 10))
+
+
+def with_own_folder(s: Settings, given: Values, invite: Invite, reporter: Reporter) -> Settings:
+    """Settles this node's folder and number.
+
+    Nodes that share a disk may all be given one --out, as under Slurm. Node 0 then keeps that folder, and each other
+    node a folder within it. Once the coordinator answers, node 0 has made the coordinator's folder there.
+    """
+    if s.invite:
+        before = newest_manifest(RunFolder(Path(s.out)).checkpoints).get("membership", {})
+        return replace(s, node_rank=given.get("node_rank", before.get("node")))
+    if s.node_rank:
+        keep_asking(lambda: visitor.status(invite), s.join_timeout, reporter)
+        if Path(s.out, COORDINATOR_FOLDER).is_dir():
+            return replace(s, out=str(Path(s.out, f"node-{s.node_rank}")))
+    return s
+
+
+def _listener_of_node_0(s: Settings, invite: Invite, placement: Placement) -> socket.socket | None:
+    """Node 0 hosts the coordinator, unless one answers already, or --min-nodes was given another machine's address."""
+    if s.invite or placement.node:
+        return None
+    with contextlib.suppress(visitor.NotYet):
+        visitor.status(invite)
+        return None
+    if s.min_nodes:
+        try:
+            with socket.socket(family(invite.host)) as probe:
+                probe.bind((invite.host, 0))
+        except OSError:
+            return None
+    return reserve_port(placement)
+
+
+def _coordinate(folder: Path, listener: socket.socket, secret: bytes, has_ended: Any, reporter: Reporter) -> None:
+    from eftdist.net.coordinator.server import Coordinator
+
+    for number in processes.PAUSE_SIGNALS:  # a terminal sends them to the whole process group
         signal.signal(number, signal.SIG_IGN)
-    coordinator = Coordinator(listener, secret, lambda line: None)
-    coordinator.run(until=lambda: ended.is_set() and coordinator.is_idle())
-
-
-@contextmanager
-def _hosting(s: Settings) -> Iterator[Callable[[], None]]:
-    """Node 0 hosts the coordinator, unless the address is another machine's or something serves it already. Gives a
-    function that waits for the other nodes to leave."""
     try:
-        listener = listen((resolve_address(s.master_addr or ""), s.master_port or 0)) if s.node_rank == 0 else None
-    except OSError:
-        listener = None
-    if not listener:
-        yield lambda: None
+        coordinator = Coordinator(folder, log=lambda line: None)
+        coordinator.serve(listener, secret, until=lambda: has_ended.is_set() and not coordinator.is_needed())
+    except (Failure, OSError) as error:
+        reporter.error(f"the coordinator on this node has stopped: {gist(error)}")
+
+
+@contextlib.contextmanager
+def hosting(s: Settings, invite: Invite, placement: Placement, reporter: Reporter) -> Iterator[None]:
+    """Runs the coordinator beside node 0's ranks, if that is this node's job."""
+    if not (listener := _listener_of_node_0(s, invite, placement)):
+        yield
         return
-    ended = multiprocessing.get_context("fork").Event()
+    folder, has_ended = Path(s.out, COORDINATOR_FOLDER), multiprocessing.get_context("fork").Event()
     with listener:
-        host = processes.start(_coordinate, listener, read_secret(s.secret_file), ended, cuda=False)
-
-    def wait_for_others() -> None:
-        ended.set()
-        host.join(_LINGER_SECONDS)
-
+        folder.mkdir(parents=True, exist_ok=True)
+        if not invite.secret:
+            reporter.warn("without --secret-file, anyone who can reach this node's port can join the run or read it")
+        listener.listen()
+        host = processes.start(_coordinate, folder, listener, invite.secret, has_ended, reporter, cuda=False)
     try:
-        yield wait_for_others
+        yield
+        has_ended.set()
+        host.join(_LINGER_SECONDS)
     finally:
         host.kill()
         host.join()
-
-
-def run_member(launch: Launch, settings: Settings, reporter: Reporter) -> ExitStatus:
-    """The node's ranks form a world of their own, which starts anew whenever the node has lost its place."""
-    launch = replace(launch, placement=Placement(1, 0, launch.placement.local_ranks, "127.0.0.1", 0))
-    with _hosting(settings) as wait_for_others:
-        while (status := run_node(launch, reporter)).code == Exit.REJOIN:
-            reporter.warn(f"{status.message}. Waiting to go on.")
-            launch = replace(launch, restarted=True)
-        if status.code == Exit.DONE:
-            wait_for_others()
-    return status
-
-
-def _shared_identity(identity: Identity) -> Identity:
-    """What all nodes must have in common: no paths, and not what they take from the run."""
-    entries = {name: value for name, value in identity.items() if name not in ROUND_SETTINGS}
-    return {name: x | {"name": "one"} if isinstance(x, dict) and "content" in x else x for name, x in entries.items()}
-
-
-def _offers(job: Job, reporter: Reporter) -> list[Note]:
-    """This node's two newest sound checkpoints."""
-    offers: list[Note] = []
-    for step, folder in reversed(saved_steps(job.folder.checkpoints).items()):
-        try:
-            manifest = read_manifest(folder)
-            verify_own(folder, manifest)
-        except NewerFormat:
-            raise
-        except BadInput as error:
-            reporter.warn(str(error))
-            continue
-        check_unchanged(_shared_identity(manifest["identity"]), _shared_identity(job.identity), job.folder.path)
-        offers.append({"step": step} | manifest.get("membership", {"turn": 0, "lineage": "", "roster": []}))
-        if len(offers) == 2:
-            break
-    return offers
-
-
-def _refusal(note: Note, hello: Note) -> BadInput:
-    if note["refused"] == "differs":
-        found = differences(note["identity"], hello["identity"])
-        details = "; ".join(f"{name} is {ours} here and {theirs} in the run" for name, theirs, ours in found)
-        return BadInput(f"this node disagrees with the run: {details or 'it has another version of eftdist'}")
-    holders = ", ".join(f"node {node}" for node in note.get("nodes", ()))
-    reasons = {
-        "taken": f"another process is node {hello['node']} of the run. Give each node its own --node-rank.",
-        "crowded": f"with this node, {note.get('ranks')} ranks would share {hello['identity']['batch_size']} rows.",
-        "finished": f"the run has finished without this node. Its model is on {holders}. "
-        "To train it anew, restart the coordinator.",
-        "no secret": "joining a run needs --secret-file, on its coordinator and on every node.",
-    }
-    return BadInput(reasons[note["refused"]])
-
-
-def _ask(job: Job, rank: Rank, secret: bytes) -> tuple[Membership, Note]:
-    s, address = job.settings, (resolve_address(job.settings.master_addr or ""), job.settings.master_port or 0)
-    hello = {"node": s.node_rank, "ranks": rank.world.size, "share": s.share, "saved": _offers(job, rank.reporter)}
-    hello |= {"identity": _shared_identity(job.identity), "nodes": s.nodes, "min_nodes": s.min_nodes}
-    hello |= {"timeout": s.rank_timeout}
-    began, reminder, membership = time.monotonic(), 3.0, None
-    awaited = f"the coordinator at {address[0]}, port {address[1]}"
-    while (waited := time.monotonic() - began) < s.join_timeout:
-        if rank.wants_pause():
-            raise Paused("stopped before it had a place in the run")
-        try:
-            membership = membership or Membership(address, secret, hello)
-            note = membership.next_note(0.5)
-        except (Halted, OSError) as error:
-            if isinstance(error.__cause__, WrongSecret):
-                raise BadInput("the coordinator turned this node away: --secret-file is not the run's") from error
-            note, awaited = {"retry": True}, f"the coordinator at {address[0]}, port {address[1]} ({gist(error)})"
-        if membership and ("start" in note or "join" in note):
-            return membership, note
-        # A node that was cut off a moment ago still holds its number.
-        if "refused" in note and not (note["refused"] == "taken" and waited < s.rank_timeout + 2):
-            raise _refusal(note, hello)
-        if membership and not note:
-            awaited = f"more nodes: {len(membership.present)} of {s.nodes} are here, and {s.min_nodes} are enough"
-        else:
-            if membership:
-                membership.close()
-            membership = None
-            time.sleep(0.5)
-        if waited > reminder:
-            rank.reporter.note(f"Waiting for {awaited}.")
-            reminder += _REMIND_SECONDS
-    raise Failure(f"gave up waiting for {awaited}. Check --master-addr and any firewall; --join-timeout waits longer.")
-
-
-def enrol(job: Job, rank: Rank) -> tuple[Admission, Checkpoint | None]:
-    """This node's place, and the checkpoint that it goes on from, if it is a founder and the run has one."""
-    membership, note = _ask(job, rank, read_secret(job.settings.secret_file)) if rank.world.rank == 0 else (None, {})
-    note = rank.world.gather(note)[0]
-    if note.get("start") == 0:
-        refuse_to_restart(job.folder, job.folder.has_saved())
-    if "start" in note and membership:
-        tidy(job.folder.checkpoints, note["start"])
-    rank.world.gather(None)
-    saved = open_checkpoint(step_folder(job.folder.checkpoints, note["start"])) if note.get("start") else None
-    return Admission(membership, note, rank.wants_pause), saved

@@ -36,7 +36,7 @@ from eftdist.models.side_files import GENERATION, TOKENIZER_FILES, inherit, is_m
 from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.storage import digest, file_digest
-from eftdist.train import branch
+from eftdist.train import branch, joined
 
 
 @dataclass(frozen=True)
@@ -176,6 +176,8 @@ def _start(settings: Settings, model: ModelSpec) -> Identity:
     if saved_steps(checkpoints) or not settings.fork_from:
         start = newest_manifest(checkpoints).get("identity", {}).get("start")
         return {"start": start} if start else {}
+    if record := joined.read_record(settings.fork_from):
+        return {"start": record["start"]}
     source = Path(settings.fork_from)
     model.check_weights(source)
     return {

@@ -11,7 +11,7 @@ from eftdist.config.schedule import learning_rate
 from eftdist.config.settings import Settings
 from eftdist.data.mixture import Mixture
 from eftdist.engines.base import Engine, Requests
-from eftdist.errors import Diverged, Exit, Failure, Rejoin
+from eftdist.errors import Diverged, Exit, Failure, gist
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch
 from eftdist.reporter import Reporter
@@ -20,25 +20,28 @@ from eftdist.train.recorder import Recorder
 from eftdist.units import parse_duration
 
 DIVERGED_AFTER = 20  # skipped steps in a row
+_FAR_WORSE = 1.25  # times the best validation loss so far
 
 
 def train(trainer: "Trainer", wants_pause: Callable[[], bool]) -> Exit:
-    step, granted = trainer.first_step - 1, Requests()
     trainer.begin()
-    for step, batch in trainer.batches():
-        lr, logs = learning_rate(trainer.settings, step), trainer.logs(step)
-        trainer.recorder.before_step(logs)
-        loss, granted = trainer.engine.step(batch, lr, Requests(wants_pause(), trainer.save_is_overdue()))
+    leaves, granted = False, Requests()
+    while trainer.step < trainer.last_step and not leaves:
+        for step, batch in trainer.batches():
+            lr, logs = learning_rate(trainer.settings, step), trainer.logs(step)
+            trainer.recorder.before_step(logs)
+            trainer.count(batch)
+            loss, granted = trainer.engine.step(batch, lr, Requests(wants_pause(), trainer.save_is_overdue()))
 
-        trainer.recorder.count(batch.tokens)
-        if logs and not trainer.engine.halted:
-            trainer.record(trainer.recorder.measure(step, lr, loss))
+            if logs:
+                trainer.record(trainer.recorder.measure(step, lr, loss))
 
-        leaves = granted.pause or step == trainer.last_step
-        trainer.save_if_due(step, requested=granted.save, leaves=leaves)
-        if leaves:
-            break
-    return trainer.conclude(step, granted.pause)
+            has_jumped = trainer.follow_jump()
+            leaves = granted.pause or trainer.step >= trainer.last_step
+            trainer.save_if_due(requested=granted.save or has_jumped, leaves=leaves)
+            if leaves or has_jumped:
+                break
+    return trainer.conclude(granted.pause, has_left=leaves)
 
 
 def _due(step: int, every: int) -> bool:
@@ -58,7 +61,7 @@ class Trainer:
     recorder: Recorder
     saver: Saver
     reporter: Reporter
-    first_step: int
+    step: int  # the last that has been taken
     lock: IO[str] | None  # held by the rank that keeps the run's folder on its disk
     saved_at: float  # by time.monotonic
 
@@ -68,11 +71,26 @@ class Trainer:
 
     def begin(self) -> None:
         self.recorder.begin()
-        if self.settings.fork_from and self.first_step == 1:  # what the trained weights are worth, to compare with
+        self.engine.save_while_waiting = self._save_while_waiting
+        if self.follow_jump() and self.step < self.last_step:  # so that this node's folder alone is enough to go on
+            self.save_if_due(requested=True, leaves=False)
+        if self.settings.fork_from and not self.step:  # what the trained weights are worth, to compare with
             self.recorder.add_validation(0, self.validate())
 
+    def follow_jump(self) -> bool:
+        """Moves on to the run's step, if this node has just caught up with it."""
+        jump, self.engine.jump = self.engine.jump, None
+        if jump:
+            self.step = jump.step
+            self.recorder.jump_to(jump.step, jump.tokens)
+        return bool(jump and jump.step)
+
+    def count(self, batch: Batch) -> None:
+        self.step += 1
+        self.recorder.count(batch.tokens)
+
     def batches(self) -> Iterator[tuple[int, Batch]]:
-        steps = range(self.first_step, self.last_step + 1)
+        steps = range(self.step + 1, self.last_step + 1)
         s = self.settings
         return self.batcher.steps(self.mixture, steps, s.batch_size, s.seed, lambda: self.engine.split)
 
@@ -99,14 +117,34 @@ class Trainer:
 
     def record(self, line: dict[str, Any]) -> None:
         step = line["step"]
-        if self.validates(step):
+        has_this_steps_weights = not (self.engine.is_cut_short or self.engine.jump)
+        if self.validates(step) and has_this_steps_weights:
             line |= self.validate()
+            self._watch_validation(step, line["val_loss"])
         self.recorder.write(line)
-        if step == self.settings.steps and not math.isfinite(line["val_loss"]):
+        if step == self.settings.steps and not math.isfinite(line.get("val_loss", 0)):
             self._give_up(step, "the final validation loss is not finite")
 
-    def save_if_due(self, step: int, *, requested: bool, leaves: bool) -> None:
-        s = self.settings
+    def _watch_validation(self, step: int, loss: float) -> None:
+        """Pruning would soon delete every checkpoint from before the model got worse, so keep the last of those."""
+        self.engine.note_validation(step, loss)
+        best = min(self.recorder.validation_losses().values(), default=math.inf)
+        if loss <= _FAR_WORSE * best or best == math.inf:
+            self.saver.last_good_step = None
+            return
+        good = max(each for each, before in self.recorder.validation_losses().items() if before <= _FAR_WORSE * best)
+        self.saver.last_good_step = good
+        self.reporter.warn(
+            f"the validation loss is {loss:.3f} at step {step:,}, and was as low as {best:.3f}. It was last good "
+            f"at step {good:,}, so the checkpoint nearest to that is kept, and --branch-from goes on from it."
+        )
+
+    def _save_while_waiting(self) -> None:
+        if self.step > self.saver.saved_step:
+            self.save_if_due(requested=True, leaves=False)
+
+    def save_if_due(self, *, requested: bool, leaves: bool) -> None:
+        s, step = self.settings, self.step
         if leaves:
             self.engine.leave()  # before the save, which the other nodes need not wait for
         due = leaves or requested or step in s.eval_at or _due(step, s.save_every)
@@ -119,7 +157,7 @@ class Trainer:
             if trouble := self.saver.finish():
                 self.reporter.warn(trouble)
             self.recorder.note_saved(self.saver.saved_step)
-        if due:
+        if due and self.engine.can_save:
             self._save(step, training_goes_on=not leaves)
 
     def _save(self, step: int, *, training_goes_on: bool) -> None:
@@ -140,25 +178,41 @@ class Trainer:
             f"--clip 1. Earlier checkpoints of {s.out} are kept, and --branch-from goes on from one."
         )
 
-    def conclude(self, step: int, paused: bool) -> Exit:
+    def conclude(self, paused: bool, has_left: bool) -> Exit:
+        step, engine = self.step, self.engine
+        if not has_left and step > self.saver.saved_step:  # it has caught up with the run's end, and took no step
+            self.save_if_due(requested=True, leaves=True)
         trouble = self.saver.finish()
         self.recorder.note_saved(self.saver.saved_step)
-        if step < self.settings.steps or self.engine.halted:
+        if step < self.settings.steps or engine.is_cut_short:
+            engine.close()
             if trouble:
                 raise Failure(trouble)
             self.recorder.end("paused", step, self.saver.timing)
-            if self.engine.halted:
+            if engine.halted:
                 self.world.gather(None)
-                raise Rejoin(f"{self.engine.halted}. This node has saved step {step:,}")
-            self.reporter.note(f"Paused after step {step:,}. Add --resume to go on.")
+                raise Failure(f"{engine.halted}. No work is lost, and the same command goes on")
+            way_back = "The same command goes on." if self.settings.resume else "Add --resume to go on."
+            self.reporter.note(f"Paused after step {step:,}. {way_back}")
             return Exit.PAUSED if paused else Exit.DONE
-        if self.first_step > step:  # this process took no step: the run was cut short at its very end, or joined there
-            self.engine.leave()
-            self.recorder.add_validation(step, self.validate())
+        if not self.world.gather(step in self.recorder.validation_losses())[0]:
+            losses = self.validate()
+            self.recorder.add_validation(step, losses)
+            engine.note_validation(step, losses["val_loss"])
+        engine.close()
         if trouble:
             self.reporter.warn(trouble)  # the model alone may still fit
-        with self.engine.result():
-            self.saver.write_result(self.engine.weights())
+        self._write_result()
         self.recorder.end("done", step, self.saver.timing)
         self.reporter.note(f"Done. The model is in {self.recorder.folder.model}.")
         return Exit.DONE
+
+    def _write_result(self) -> None:
+        try:
+            with self.engine.result():
+                self.saver.write_result(self.engine.weights())
+        except OSError as error:
+            raise Failure(
+                f"cannot write the model to {self.recorder.folder.model}: {error.strerror or gist(error)}. "
+                "Once there is room, --resume writes it."
+            ) from error

@@ -6,26 +6,33 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.overrides import Overrides, Values, data_requests
+from eftdist.config.settings import MAX_TIMEOUT_DAYS
 from eftdist.data.cache import describe_source
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, Exit
 from eftdist.launcher import hardware
 from eftdist.launcher.addresses import resolve_address
-from eftdist.launcher.placement import Placement, check_batch_fits, find_placement
+from eftdist.launcher.placement import Placement, check_batch_fits, find_placement, member_placement
 from eftdist.launcher.rank import ExitStatus, Launch, Rank
 from eftdist.launcher.rendezvous import reserve_port
 from eftdist.launcher.supervisor import run_node
 from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train.enrolment import member_placement, run_member
 from eftdist.train.job import Job, configure, make_job, planned_model
 from eftdist.train.loop import train
 from eftdist.train.startup import start
+
+if TYPE_CHECKING:
+    from eftdist.train.enrolment import Enrolment
+
+# Friends' machines are off for days, and a node should still be waiting when they are back.
+_WITH_AN_INVITE = {"exchange": "local", "min_nodes": 1, "resume": True, "join_timeout": MAX_TIMEOUT_DAYS * 86_400}
 
 
 def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
@@ -54,41 +61,68 @@ def _interrupt(number: int) -> None:
     raise KeyboardInterrupt
 
 
-def _work(job: Job, rank: Rank) -> Exit:
-    trainer = start(job, rank)
+def _work(job: Job, enrolment: "Enrolment | None", rank: Rank) -> Exit:
+    trainer = start(job, rank, enrolment)
     return train(trainer, rank.wants_pause) if trainer else Exit.DONE
+
+
+def _launch(job: Job, plan: Plan, placement: Placement, began: float, enrolment: "Enrolment | None" = None) -> Launch:
+    s = job.settings
+    return Launch(
+        partial(_work, job, enrolment),
+        placement,
+        job.machine,
+        s.join_timeout,
+        s.rank_timeout,
+        out_of_memory_hint=estimates.out_of_memory_hint(plan),
+        deadline=began + (s.time_limit or math.inf),
+        max_restarts=s.max_restarts,
+    )
+
+
+def _run_through_coordinator(
+    given: Values, plan: Plan, placement: Placement, reporter: Reporter, began: float
+) -> ExitStatus:
+    """The node's ranks form a torch.distributed world of their own, on this machine alone."""
+    from eftdist.train import enrolment
+
+    invite = enrolment.find_invite(given, placement)
+    if inherited := enrolment.settings_of_the_run(invite, given, plan.settings):
+        plan = plan_run(Overrides(given | inherited), plan.machine, placement, Reporter())
+    job = make_job(plan.settings, plan.machine, plan.model, reporter)
+    with enrolment.hosting(job.settings, invite, placement, reporter):
+        job = replace(job, settings=enrolment.with_own_folder(job.settings, given, invite, reporter))
+        reporter.close()
+        alone = Placement(1, 0, placement.local_ranks, "127.0.0.1", 0)
+        return run_node(_launch(job, plan, alone, began, enrolment.make_enrolment(invite, given, job)), reporter)
 
 
 def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = None) -> ExitStatus:
     """`began` is when `--time-limit` started counting."""
-    began = began or time.monotonic()
+    began, given = began or time.monotonic(), overrides.values
+    values = _WITH_AN_INVITE | given if "invite" in given else given
     speaker = Reporter() if os.environ.get("LOCAL_RANK", "0") != "0" else reporter  # once a node
     with processes.on_pause_signals(_interrupt):
         machine = hardware.probe()
-        locate = member_placement if overrides.values.get("min_nodes") else find_placement
-        placement = locate(overrides.values, machine.gpus)
-        plan = plan_run(overrides, machine, placement, speaker)
+        placement = (member_placement if "min_nodes" in values else find_placement)(values, machine.gpus)
+        plan = plan_run(Overrides(values), machine, placement, speaker)
         s, folder = plan.settings, RunFolder(Path(plan.settings.out))
-        if s.link and EXCHANGES[s.exchange].synchronous:
+        is_local = not EXCHANGES[s.exchange].synchronous
+        uses_coordinator = is_local and bool(s.invite or (placement.nodes > 1 and placement.local_rank is None))
+        if s.link and not is_local:
             raise BadInput("--link needs --exchange local, or --dry-run")
+        if s.secret_file and not uses_coordinator:
+            raise BadInput("--secret-file needs several --nodes, and eftdist's own launcher")
         folder.check_usable(s.resume)
-        if (placement.ranks == placement.local_ranks or s.min_nodes) and folder.finished():
+        if (placement.ranks == placement.local_ranks or uses_coordinator) and folder.finished():
             speaker.note(folder.finished_note())
             return ExitStatus(Exit.DONE)
         resolve_address(placement.address)
-        if placement.local_rank is None and placement.node == 0 and not s.min_nodes:
+        if placement.local_rank is None and placement.node == 0 and not uses_coordinator:
             reserve_port(placement).close()
         estimates.warn_of_limits(plan, speaker)
+        if uses_coordinator:
+            return _run_through_coordinator(values, plan, placement, reporter, began)
         job = make_job(s, machine, plan.model, speaker)
         speaker.close()
-        launch = Launch(
-            partial(_work, job),
-            placement,
-            machine,
-            s.join_timeout,
-            s.rank_timeout,
-            out_of_memory_hint=estimates.out_of_memory_hint(plan),
-            deadline=began + (s.time_limit or math.inf),
-            max_restarts=s.max_restarts,
-        )
-        return run_member(launch, s, reporter) if s.min_nodes else run_node(launch, reporter)
+        return run_node(_launch(job, plan, placement, began), reporter)

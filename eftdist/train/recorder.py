@@ -109,6 +109,7 @@ class Recorder:
         self._summarize("running", self._step, {})
         self._reporter.training(settings.steps, estimates.rank_bytes(self._plan, estimates.dense_cost(self._plan)))
         self._clock, self._sent_before = time.perf_counter(), self._engine.bytes_sent()
+        self._waited_before = self._engine.seconds_waited() or 0.0
 
     def before_step(self, logs: bool) -> None:
         self._weights_before = snapshot(self._engine) if logs and self._job.settings.diagnostics else None
@@ -116,6 +117,13 @@ class Recorder:
     def count(self, tokens: int) -> None:
         self._step, self._steps, self._tokens = self._step + 1, self._steps + 1, self._tokens + tokens
         self._totals["tokens"] += tokens
+
+    def jump_to(self, step: int, tokens: int) -> None:
+        self._step, self._totals["tokens"] = step, tokens
+
+    def validation_losses(self) -> dict[int, float]:
+        """Returns the finite ones so far, by step."""
+        return {each["step"]: each["val_loss"] for each in self._records if each.get("val_loss") is not None}
 
     def _sent(self) -> Sent:
         return Sent(*(now - before for now, before in zip(self._engine.bytes_sent(), self._sent_before, strict=True)))
@@ -177,8 +185,8 @@ class Recorder:
         """A line of its own, for weights that no step of this process led to; unless that step has been validated."""
         if not any(record["step"] == step and "val_loss" in record for record in self._records):
             record = _finite({"step": step, "loss": None, "lr": 0.0, "skipped": 0, **self._totals, **losses})
-            self._records.insert(self._records_before, record)
-            self._records_before += 1
+            self._records_before += self._records_before == len(self._records)  # it says nothing about speed
+            self._records.append(record)
             if self._log:
                 self._log.append(record)
             self._reporter.note(f"The validation loss at step {step:,} is {losses['val_loss']:.4f}.")
@@ -235,7 +243,12 @@ class Recorder:
         summary |= {"micro_batch_size": plan.micro_batch, "compiled": plan.compiled}
         versions = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate")}
         versions |= {"eftdist": eftdist.__version__, "python": platform.python_version()}
-        hardware = {"device": job.machine.name, "ranks": plan.ranks, "nodes": plan.nodes}
+        hardware = {
+            "device": job.machine.name,
+            "ranks": plan.ranks,
+            "nodes": plan.nodes,
+            "node": job.settings.node_rank,
+        }
         with self._harmless(str(self.folder.path / "summary.json")):
             self.folder.write_summary(summary | {"versions": versions, "hardware": hardware, "identity": job.identity})
 

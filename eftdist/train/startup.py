@@ -1,6 +1,5 @@
 """From ranks that have met to a run that is ready for its next step."""
 
-import math
 import os
 import secrets
 import shutil
@@ -8,21 +7,20 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
 import eftdist
-from eftdist.checkpoint.resume import Checkpoint, Wanted, find_checkpoint, tidy
+from eftdist.checkpoint.resume import Checkpoint, Wanted, checkpoint_in_shared_folder, find_checkpoint
 from eftdist.checkpoint.saver import Saver
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.identity import differences
 from eftdist.config.settings import AUTO, Settings
 from eftdist.data.mixture import Ingredient
 from eftdist.engines.base import Engine
-from eftdist.engines.elastic import Admission, ElasticEngine
-from eftdist.engines.kinds import engine_class
+from eftdist.engines.kinds import engine_class, make_engine
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.launcher.placement import check_batch_fits
@@ -32,13 +30,16 @@ from eftdist.models.shapes import model_label
 from eftdist.optim.fusion import can_compile
 from eftdist.plan import estimates
 from eftdist.reporter import Reporter
+from eftdist.train import joined
 from eftdist.train.batches import Batcher
 from eftdist.train.branch import parent_checkpoint
-from eftdist.train.enrolment import enrol
 from eftdist.train.job import Job
 from eftdist.train.loop import Trainer
 from eftdist.train.recorder import Recorder
 from eftdist.units import counted, show_bytes, show_count
+
+if TYPE_CHECKING:
+    from eftdist.train.enrolment import Enrolment
 
 # They don't change the result, but they decide when the ranks talk.
 _CADENCE = ("eval_at", "eval_every", "log_every", "save_every", "stop_at", "diagnostics", "resume")
@@ -81,12 +82,12 @@ def _claim_folder(job: Job, world: World, resume: bool) -> tuple[int, IO[str] | 
     return keeper, lock
 
 
-def _plan(job: Job, world: World) -> Plan:
+def _plan(job: Job, world: World, is_member: bool) -> Plan:
     """Nodes that differ must still agree on their shares, on whether to compile, and on the micro-batch."""
     share = job.settings.share
     shares = tuple(world.gather(share / world.local_ranks if share and share != AUTO else 1.0))
     plan = Plan(job.settings, job.machine, job.model, world.nodes, world.size, world.local_ranks, shares=shares)
-    if job.settings.min_nodes:  # this node is a world of its own, and takes those that are expected to be like it
+    if is_member:  # this node is a world of its own, and takes those that are expected to be like it
         plan = replace(plan, nodes=job.settings.nodes or 1, ranks=(job.settings.nodes or 1) * world.size, shares=None)
     compiled = all(world.gather(estimates.wants_compiling(plan) and can_compile(torch.device(plan.device_type))))
     plan = estimates.with_micro_batch(replace(plan, compiled=compiled))
@@ -103,28 +104,44 @@ def start_accelerator(plan: Plan, separate_disks: bool) -> Any:
     return engine_class(s).make_accelerator(plan, separate_disks, log_with=s.tracker, project_dir=s.out)
 
 
-def _engine(plan: Plan, rank: Rank, accelerator: Any, saved: Checkpoint | None, admission: Admission | None) -> Engine:
+def _build_model(plan: Plan, accelerator: Any, saved: Checkpoint | None) -> Any:
     s = plan.settings
-    source = saved.folder if saved else Path(s.fork_from) if s.fork_from else None
-    dtype = torch.float32 if s.precision == "fp32" else torch.bfloat16
-    model = plan.model.build(dtype, accelerator.device, s.seed, source)
-    engine = engine_class(s)(model, plan, rank.world, accelerator, rank.reporter)
-    if admission and isinstance(engine, ElasticEngine):
-        engine.attach(admission, saved.progress["tokens"] if saved else 0)
+    source = saved.folder if saved else Path(s.fork_from) if s.fork_from and not _lacks_first_weights(s) else None
+    return plan.model.build(
+        torch.float32 if s.precision == "fp32" else torch.bfloat16, accelerator.device, s.seed, source
+    )
+
+
+def _load(engine: Engine, saved: Checkpoint) -> None:
     try:
-        if saved:
-            engine.load(saved)
+        engine.load(saved)
     except ValueError as error:
-        raise BadInput(f"cannot go on from {source}: {error}") from error
-    return engine
+        raise BadInput(f"cannot go on from {saved.folder}: {error}") from error
 
 
-def _find_start(job: Job, rank: Rank, keeper: int) -> tuple[Admission | None, Checkpoint | None]:
-    s, kind = job.settings, engine_class(job.settings)
-    if s.min_nodes:
-        return enrol(job, rank)
-    wanted = Wanted(job.folder, job.identity, keeper, kind.bound_to_ranks(s), not EXCHANGES[s.exchange].synchronous, s.reset_lost_shards)
-    return None, find_checkpoint(wanted, rank.world, rank.reporter)
+def _lacks_first_weights(s: Settings) -> bool:
+    return bool(joined.read_record(s.branch_from or s.fork_from))
+
+
+def _find_start(job: Job, rank: Rank, keeper: int, is_member: bool) -> Checkpoint | None:
+    """Returns the checkpoint to go on from: the run's own newest, or else its parent's."""
+    s, world, reporter = job.settings, rank.world, rank.reporter
+    bound_to_ranks, node_suffices = engine_class(s).bound_to_ranks(s), not EXCHANGES[s.exchange].synchronous
+    wanted = Wanted(job.folder, job.identity, keeper, bound_to_ranks, node_suffices, s.reset_lost_shards, is_member)
+    saved = find_checkpoint(wanted, world, reporter)
+    if is_member and not saved:
+        saved = checkpoint_in_shared_folder(job.folder, s.node_rank or 0)
+    if saved:
+        reporter.note(f"Resuming after step {saved.step:,}.")
+    elif _lacks_first_weights(s):
+        if not is_member:
+            raise BadInput(f"{s.out} has no weights yet, so go on by `eftdist join`")
+    elif s.branch_from:
+        saved = parent_checkpoint(s, verifies=world.local_rank == 0)
+        reporter.note(f"Branching from {s.branch_from}, after step {saved.step:,}.")
+    if saved and not is_member:
+        _warn_of_layout(s, saved, world, reporter)
+    return saved
 
 
 def _reuse(source: Ingredient) -> str:
@@ -133,13 +150,19 @@ def _reuse(source: Ingredient) -> str:
     )
 
 
+def _describe_exchange(s: Settings) -> str:
+    if EXCHANGES[s.exchange].synchronous:
+        return engine_class(s).describe(s)
+    return f"local steps (outer lr {s.outer_lr:g}, β {s.outer_beta:g})"
+
+
 def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
     s, identity = plan.settings, job.identity
     rest = f" and {identity['rest_opt']} at {s.rest_lr or s.lr:g} on the rest" if s.rest_opt else ""
     nodes = f" over {plan.nodes} nodes" if plan.nodes > 1 else ""
     reporter.note(
         f"{model_label(s.model)} ({show_count(plan.model.parameters)} parameters), {identity['opt']} at lr {s.lr:g}"
-        f"{rest}, {engine_class(s).describe(s)}, {s.precision}, on {counted(plan.ranks, 'rank')}{nodes} "
+        f"{rest}, {_describe_exchange(s)}, {s.precision}, on {counted(plan.ranks, 'rank')}{nodes} "
         f"({job.machine.name})."
     )
     sources = job.mixture.ingredients
@@ -170,15 +193,15 @@ def _warn_of_disk(job: Job, plan: Plan, reporter: Reporter) -> None:
 
 
 def _warn_of_layout(s: Settings, saved: Checkpoint, world: World, reporter: Reporter) -> None:
-    if saved.ranks != world.size and not (EXCHANGES[s.exchange].exact or saved.converts or s.min_nodes):
+    if saved.ranks != world.size and not (EXCHANGES[s.exchange].exact or saved.converts):
         reporter.warn(
             f"step {saved.step:,} was saved by {counted(saved.ranks, 'rank')}, and this run has {world.size}. "
             f"Under {s.exchange} the result then differs from a run left alone; --nproc and --nodes set the number."
         )
 
 
-def start(job: Job, rank: Rank) -> Trainer | None:
-    """None where the run has finished."""
+def start(job: Job, rank: Rank, enrolment: "Enrolment | None" = None) -> Trainer | None:
+    """Returns None where the run has finished. `enrolment` is for a node that trains through a coordinator."""
     s, world, reporter = job.settings, rank.world, rank.reporter
     _compare_nodes(job, world)
     check_batch_fits(s.batch_size, world.size)
@@ -188,20 +211,21 @@ def start(job: Job, rank: Rank) -> Trainer | None:
     if all(world.gather(job.folder.finished())):
         reporter.note(job.folder.finished_note())
         return None
-    admission, saved = _find_start(job, rank, keeper)
-    plan = _plan(job, world)
+    plan = _plan(job, world, bool(enrolment))
     _describe(job, plan, reporter)
     if writes:
         _warn_of_disk(job, plan, reporter)
-    if saved:
-        reporter.note(f"Resuming after step {saved.step:,}.")
-    elif s.branch_from and not (admission and "join" in admission.note):
-        saved = parent_checkpoint(s, verifies=world.local_rank == 0)
-        reporter.note(f"Branching from {s.branch_from}, after step {saved.step:,}.")
-    if saved:
-        _warn_of_layout(s, saved, world, reporter)
+    saved = _find_start(job, rank, keeper, bool(enrolment))
     accelerator = start_accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
-    engine = _engine(plan, rank, accelerator, saved, admission)
+    model = _build_model(plan, accelerator, saved)
+    if enrolment:  # late, since only these runs need the network's libraries
+        from eftdist.train import admission
+
+        engine: Engine = admission.MemberEngine(engine_class(s), model, plan, world, accelerator, reporter)
+    else:
+        engine = make_engine(model, plan, world, accelerator, reporter)
+    if saved:
+        _load(engine, saved)
     batcher = Batcher(
         world.rank,
         world.size,
@@ -210,19 +234,21 @@ def start(job: Job, rank: Rank) -> Trainer | None:
         lockstep=engine.lockstep,
         within_documents=bool(s.document_attention),
     )
-    sample = job.mixture.of_step(s.steps, s.batch_size, s.seed)
-    measured = engine.fit(batcher.batch(job.mixture, sample, engine.split))
+    sample = batcher.batch(job.mixture, job.mixture.of_step(s.steps, s.batch_size, s.seed), engine.split)
+    measured = engine.fit(sample)
     step, progress = (saved.step, saved.progress) if saved else (0, {})
-    saved_at = time.monotonic()
-    if isinstance(engine, ElasticEngine) and not saved and engine.steps:  # it has joined
-        step, progress = engine.steps, {"tokens": engine.tokens}
-        saved_at = -math.inf  # so it asks for a save at once, and its folder too is enough to go on from
-        if writes:
-            tidy(job.folder.checkpoints, step)
+    if enrolment:
+        has_weights = bool(saved) or not _lacks_first_weights(s)
+        measured = admission.enrol(job, rank, enrolment, model, engine, sample, saved, has_weights)
     s = replace(s, **measured)
-    job, plan = replace(job, settings=s, identity=job.identity | measured), replace(plan, settings=s)
+    job, plan = (
+        replace(job, settings=s, identity=job.identity | {"sync_every": s.sync_every}),
+        replace(plan, settings=s),
+    )
     if writes:
         job.folder.write_settings(s)
+    saver = Saver(s, job.identity, world, partial(job.model.write, side_files=job.side_files) if writes else None)
+    saver.saved_step = step if saved and saved.folder.parent == job.folder.checkpoints else 0
     return Trainer(
         s,
         world,
@@ -231,9 +257,9 @@ def start(job: Job, rank: Rank) -> Trainer | None:
         job.mixture,
         job.origin,
         Recorder(job, plan, engine, accelerator, reporter, writes, step, progress),
-        Saver(s, job.identity, world, partial(job.model.write, side_files=job.side_files) if writes else None),
+        saver,
         reporter,
-        first_step=step + 1,
+        step=step,
         lock=lock,
-        saved_at=saved_at,
+        saved_at=time.monotonic(),
     )

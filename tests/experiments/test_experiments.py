@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from eftdist.errors import BadInput
 from eftdist.experiments.grid import flag_axes, points
-from eftdist.outer.turns import SYNC_EVERY
+from eftdist.outer.schedule import SYNC_EVERY
 from eftdist.plan import forecast
 from tests.harness import REPOSITORY, needs_namespaces
 

@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 
 from eftdist.comm.measure import LinkSpeed
 from eftdist.exchange import LocalSteps, ShardedOptimizer
 from eftdist.outer.kind import sync_every_for
-from eftdist.outer.messages import Delivery, Status
-from eftdist.outer.turns import SharedWeightsDiffer
+from eftdist.outer.link import SharedWeightsDiffer
+from eftdist.outer.messages import Status, as_tensor
+from eftdist.outer.schedule import Schedule
+from eftdist.outer.screening import Screen
 from tests.harness import REPOSITORY, needs_compiler, on_ranks
 from tests.reference import quantize
 
@@ -115,29 +119,33 @@ def test_it_resumes_exactly_with_a_message_under_way():
     assert on_ranks(2, resumed) == [True, True]
 
 
-def turns_with_a_message(**options):
+def loop_with_a_message(**options):
+    """The loop of a lone node, and the message of its first turn."""
     params, optimizer = make(**options)
     run(params, optimizer, 0, range(1, 3))
-    return optimizer._turns, optimizer._turns.under_way
+    return optimizer._loop, optimizer._loop._under_way[0]
+
+
+def screened(*payloads, checksum=None):
+    return Screen(4, 3).check(0, {5 * index: as_tensor(each) for index, each in enumerate(payloads)}, checksum)
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_fused_outer_step_gives_the_eager_ones_bits():
     results = []
     for fused in (False, True):
-        turns, own = turns_with_a_message(ranks_per_node=1, fused=False)
-        turns.state._fuse = fused
-        other = own._replace(signs=own.signs.flip(0), tokens=3.7)
+        loop, own = loop_with_a_message(ranks_per_node=1, fused=False)
+        loop.state._fuse = fused
         for turn in (0, 4):
-            turns.turn = turn
-            turns.apply(Delivery({node: x._replace(turn=turn).to_bytes() for node, x in enumerate((own, other))}))
-        results.append(torch.stack([turns.state.shared, turns.state.momentum]))
+            loop.state.step(loop.fragment(turn), turn, [own.signs, own.signs.flip(0)], own.signs, [0.3, 0.7], ETA, MU)
+        results.append(torch.stack([loop.state.shared, loop.state.momentum]))
     assert results[0][1].any() and torch.equal(*results)
 
 
-def infinite(message):
+def with_scale(message, high_byte):
     signs = message.signs.clone()
-    signs[1, 16:] = torch.tensor([0x80, 0x7F])
+    signs[1, 16:] = torch.tensor([0x80, high_byte])
     return message._replace(signs=signs).to_bytes()
 
 
@@ -147,22 +155,65 @@ def infinite(message):
         (lambda message: message.to_bytes()[:-1], "bytes, not"),
         (lambda message: message._replace(turn=9).to_bytes(), "for turn 9"),
         (lambda message: message._replace(tokens=float("nan")).to_bytes(), "not finite"),
-        (infinite, "not finite"),
+        (lambda message: with_scale(message, 0x7F), "not finite"),
+        (lambda message: with_scale(message, 0x50), "times the usual size"),
+        (lambda message: message._replace(status=Status(skipped_in_a_row=3)).to_bytes(), "gradients are not finite"),
+        (lambda message: message._replace(checksum=1).to_bytes(), "shared weights differs"),
     ],
 )
 def test_a_bad_message_is_dropped_and_its_sender_named(spoil, why):
-    (turns, own), (alone, _) = turns_with_a_message(), turns_with_a_message()
-    arrival = turns.apply(Delivery({0: own.to_bytes(), 5: spoil(own._replace(status=Status(loss=1.0)))}))
-    alone.apply(Delivery({0: own.to_bytes()}))
-    assert list(arrival.dropped) == [5] and why in arrival.dropped[5]
-    assert alone.state.momentum.any() and torch.equal(turns.state.shared, alone.state.shared)
+    _, own = loop_with_a_message()
+    result = screened(own.to_bytes(), spoil(own))
+    assert list(result.rejected) == [5] and why in result.rejected[5]
+    assert list(result.accepted) == [0] and result.weights() == [1.0]
 
 
-def test_shared_weights_that_differ_by_one_bit_are_noticed():
-    (turns, own), (faulty, _) = turns_with_a_message(), turns_with_a_message()
-    faulty.state.shared.view(torch.int32)[1, 3] ^= 1
-    with pytest.raises(SharedWeightsDiffer, match="nodes 0, 1"):
-        turns.apply(Delivery({0: own.to_bytes(), 1: faulty.compose(0, Status()).to_bytes()}))
+def test_messages_that_all_grow_together_pass_and_a_lone_node_is_not_rejected_for_ever():
+    _, own = loop_with_a_message()
+    pair, lone = Screen(1, 3), Screen(1, 3)
+    for screen, nodes in ((pair, (0, 1)), (lone, (0,))):
+        for _ in range(4):
+            screen.check(0, dict.fromkeys(nodes, as_tensor(with_scale(own, 0x3F))))
+    grown = as_tensor(with_scale(own, 0x42))  # 64 times as large
+    assert not pair.check(0, {0: grown, 1: grown}).rejected
+    assert [bool(lone.check(0, {0: grown}).rejected) for _ in range(2)] == [True, False]
+
+
+def one_bit_off(rank, size):
+    params, optimizer = make()
+    optimizer._loop.state.shared.view(torch.int32)[1, 3] ^= rank == 1
+    with pytest.raises(SharedWeightsDiffer) as raised:
+        run(params, optimizer, rank)
+    return str(raised.value)
+
+
+def test_shared_weights_that_differ_by_one_bit_are_noticed_and_the_odd_node_named():
+    assert set(on_ranks(3, one_bit_off)) == {"the shared weights of node 1 differ from those of node 0, 2"}
+
+
+def every_step(rank, size, sync_every):
+    params = [part.clone().requires_grad_() for part in START.split(SIZES)]
+    frozen = torch.full((3,), float(rank))
+    optimizer = LocalSteps(torch.optim.SGD([*params, frozen], 0.1), sync_every, 1.0, 0.0)
+    return run(params, optimizer, rank)[-1], frozen
+
+
+@pytest.mark.parametrize("sync_every", [1, 3])
+def test_rounds_shorter_than_the_fragments_track_the_mean_gradient_and_frozen_parameters_agree(sync_every):
+    (first, frozen), (second, other_frozen) = on_ranks(2, every_step, sync_every)
+    exact = -0.1 * sum(gradient(step, 0) / 3 + gradient(step, 1) * 2 / 3 for step in range(1, STEPS + 1))
+    assert torch.equal(first, second) and (first - START - exact).norm() < 0.3 * exact.norm()  # the rest is unsent
+    assert frozen.tolist() == other_frozen.tolist() == [0, 0, 0]
+
+
+@given(st.integers(1, 16), st.integers(1, 50), st.integers(0, 99), st.integers(1, 50))
+def test_a_schedule_counts_the_turns_that_have_begun_and_a_change_moves_no_earlier_turn(fragments, old, turn, new):
+    before = Schedule.even(fragments, old)
+    after = before.changed(turn, new)
+    assert [after.step_of(each) for each in range(turn + 1)] == [before.step_of(each) for each in range(turn + 1)]
+    steps = [after.step_of(each) for each in range(turn + 200)]
+    assert steps == sorted(steps) and steps[-1] - steps[-1 - fragments] == new
+    assert all(after.turns_begun(step) == sum(each <= step for each in steps) for step in range(0, steps[-1], 7))
 
 
 def test_the_traffic_fits_the_link():
@@ -174,6 +225,7 @@ def test_the_traffic_fits_the_link():
     assert sync_every_for(LinkSpeed(1e12, 0), parameters, 2, 0.1) == 8
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs_learns(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/library.md").read_text(), re.S)
     (tmp_path / "train.py").write_text(next(block for block in blocks if "LocalSteps(" in block))

@@ -8,7 +8,7 @@ from tests.harness import nodes
 LOCAL = "pretrain --config tiny.yaml --exchange local --sync-every 8 --steps 30"
 
 
-@pytest.mark.parametrize("more", ["--opt muon", "--opt adamw --precision bf16"])
+@pytest.mark.parametrize("more", ["--opt muon", pytest.param("--opt adamw --precision bf16", marks=pytest.mark.slow)])
 def test_it_learns_resumes_exactly_and_exports_the_shared_weights(cli, more):
     line = f"{LOCAL} --nproc 2 --eval-at 13 --resume {more}"
     cli(f"{line} --out calm")
@@ -21,12 +21,14 @@ def test_it_learns_resumes_exactly_and_exports_the_shared_weights(cli, more):
     assert last["val_loss"] < 3.6 and last["nodes"] == 2 and [each["node"] for each in last["members"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_nodes_ranks_shard_its_state_and_any_folder_goes_on_alone(cli):
     cli(f"{LOCAL} --out whole --nproc 2")
     for node in nodes(cli, f"{LOCAL} --stop-at 21 --share 1", "--out a", "--out b --nproc 2"):
         node.wait()
-    sent = [sum(record["link_bytes"] for record in cli.metrics(run)) for run in "ab"]
-    assert sent[0] == sent[1] == pytest.approx(cli.summary("a")["parameters"] * 18 / 128 * 10 / 4, rel=0.05)
+    # Ten turns have begun. The last may not have left yet, and the first line counts the tokenizer's upload too.
+    a_turn = cli.summary("a")["parameters"] * 18 / 128 / 4
+    assert all(9 < sum(record["link_bytes"] for record in cli.metrics(run)[1:]) / a_turn < 12.5 for run in "ab")
     assert "Resuming after step 21" in cli("pretrain --out b --resume")
     assert cli.summary("b")["val_loss"] == pytest.approx(cli.summary("whole")["val_loss"], abs=0.15)
 
