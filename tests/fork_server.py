@@ -12,6 +12,9 @@ from importlib import resources
 # The product imports these late, so that `--help` is quick.
 MODULES = [
     "eftdist.train.pretrain",
+    "eftdist.train.admission",
+    "eftdist.train.join",
+    "eftdist.net.coordinator.command",
     "eftdist.inference",
     "encodings.idna",
     "multiprocessing.popen_fork",
