@@ -58,17 +58,18 @@ class Flat:
         self.starts = [0, *accumulate(blocks_in(param.numel()) for param in self.params)]
         self.blocks, self.real = self.starts[-1], real_elements(self.params)
         self.replica = torch.zeros(self.blocks, BLOCK, dtype=dtype, device=device)
+        for param, weight in zip(self.params, self._views(self.replica), strict=True):
+            param.data, param.grad = weight.copy_(param.detach()), None
+        # Only now, when the parameters' own tensors have been freed, or the device would hold all three.
         self.grad = torch.zeros_like(self.replica, dtype=grad_dtype or dtype)
-        self._grads = []
-        for param, (start, stop) in zip(self.params, pairwise(self.starts), strict=True):
-            weight, grad = (
-                x[start:stop].view(-1)[: param.numel()].view(param.shape) for x in (self.replica, self.grad)
-            )
-            param.data = weight.copy_(param.detach())
-            param.grad = None
+        self._grads = self._views(self.grad)
+        for param, grad in zip(self.params, self._grads, strict=True):
             param.grad_dtype = grad.dtype
             param.grad = grad
-            self._grads.append(grad)
+
+    def _views(self, buffer: Tensor) -> list[Tensor]:
+        places = zip(self.params, pairwise(self.starts), strict=True)
+        return [buffer[start:stop].view(-1)[: param.numel()].view(param.shape) for param, (start, stop) in places]
 
     def cut(self, grid: Grid, whole_matrices: Sequence[bool]) -> list[Bucket]:
         """Returns the buckets, last parameters first, as backward finishes them. `whole_matrices` says, for each
