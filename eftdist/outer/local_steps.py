@@ -17,9 +17,10 @@ from eftdist.outer.messages import Decision, Status
 from eftdist.outer.node import Node
 from eftdist.outer.settings import OuterSettings
 from eftdist.outer.state import OuterState
-from eftdist.outer.weights import LocalWeights, PlainWeights, ShardedWeights
+from eftdist.outer.weights import FsdpWeights, LocalWeights, PlainWeights, ShardedWeights, fsdp_group, is_sharded
 from eftdist.parallel.dense import Dense
 from eftdist.parallel.flat import align_replicas
+from eftdist.parallel.offload import Offload
 from eftdist.parallel.sharded import FUSE_FROM, ShardedOptimizer
 
 
@@ -48,7 +49,8 @@ def _warn_of_rejections(decision: Decision) -> None:
 
 class LocalSteps:
     """Wraps an optimizer, in place of DDP. Each rank is a node that trains alone between turns. Around a
-    ShardedOptimizer with a `process_group`, each such group is a node. docs/library.md describes the arguments."""
+    ShardedOptimizer with a `process_group`, each such group is a node; over FSDP2's parameters, each device mesh is.
+    docs/library.md describes the arguments."""
 
     def __init__(
         self,
@@ -56,6 +58,8 @@ class LocalSteps:
         sync_every: int | None = None,
         outer_lr: float | None = None,
         outer_beta: float | None = None,
+        *,
+        offload: Offload = False,
     ) -> None:
         self.optimizer = optimizer
         all_params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -70,15 +74,25 @@ class LocalSteps:
                 raise ValueError('a node must exchange exactly: give ShardedOptimizer exchange="dense"')
             weights, fuse, node_group = ShardedWeights(exchange), exchange.fuse, exchange.grid.world
             meter, node_ranks = node_group.meter, node_group.ranks
+        elif any(map(is_sharded, params)):
+            node_group = Group(fsdp_group(params), params[0].device, meter)
+            weights, node_ranks = FsdpWeights(params, node_group), node_group.ranks
         hosts = Group(dist.new_group(backend="gloo") if dist.is_initialized() else None, torch.device("cpu"), meter)
         leaders = _find_leaders(hosts, node_ranks)
         outer = _checked_settings(len(leaders), sync_every, outer_lr, outer_beta)
 
         # As DDP does, start every rank from rank 0's values, those of frozen parameters too.
-        changed = align_replicas([param.detach() for param in all_params], hosts)
+        changed = False
+        if isinstance(weights, FsdpWeights):
+            for param in all_params:
+                whole = weights.gather(param)
+                if align_replicas([whole], hosts):
+                    weights.assign(param, whole.flatten())
+        else:
+            changed = align_replicas([param.detach() for param in all_params], hosts)
         if changed and isinstance(optimizer, ShardedOptimizer):
             optimizer._exchange.adopt(slice(0, len(weights.real)))
-        state, node = OuterState(weights, fuse, has_momentum=outer.beta > 0), Node(hosts, node_ranks)
+        state, node = OuterState(weights, fuse, outer.beta > 0, offload), Node(hosts, node_ranks)
         self._loop = loop = OuterLoop(state, node, leaders.index(node_ranks[0]), outer.fragments, outer.sync_every)
         if node.leads:
             loop.link = GlooLink(hosts, leaders, len(loop.fragments), loop.width, outer.lr, outer.beta)

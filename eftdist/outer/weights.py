@@ -12,7 +12,10 @@ from eftdist.comm.groups import Group
 from eftdist.comm.transport import all_gather
 from eftdist.parallel.dense import Dense
 from eftdist.parallel.flat import real_elements
+from eftdist.parallel.offload import DeviceMemory
 from eftdist.parallel.ownership import blocks_in, length, overlap, split, within
+
+TURN_BLOCKS = 2**15  # that a turn works on at once, since its float64 temporaries are large
 
 
 class LocalWeights(Protocol):
@@ -34,15 +37,28 @@ class ShardedWeights:
 
     def __init__(self, exchange: Dense) -> None:
         self._exchange, self.real = exchange, exchange.flat.real
-        self.spans = [bucket.own for bucket in exchange.owned()]
         self.dtype = exchange.weights(exchange.buckets[0]).dtype
         self.saved_by_optimizer = "master" in exchange.tensors
+        # Without master weights, w is the replica, which is never offloaded.
+        self._memory = exchange.memory if self.saved_by_optimizer else DeviceMemory(self.real.device)
+        self._homes = [
+            (run, exchange.weights(bucket)[within(run, bucket.own)])
+            for bucket in exchange.owned()
+            for run in split(bucket.own, -(-length(bucket.own) // TURN_BLOCKS))
+        ]
+        self.spans = [run for run, _ in self._homes]
+
+    def _staged(self, span: slice, write_back: bool) -> Iterator[tuple[slice, Tensor]]:
+        parts = [(run, w[within(run, own)]) for own, w in self._homes if length(run := overlap(span, own))]
+        staged = self._memory.staged(([w] for _, w in parts), write_back=write_back)
+        for (run, _), (w,) in zip(parts, staged, strict=True):
+            yield run, w
 
     def read(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        return self._exchange.staged_weights(span, write_back=False)
+        return self._staged(span, write_back=False)
 
     def change(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
-        for blocks, w in self._exchange.staged_weights(span, write_back=True):
+        for blocks, w in self._staged(span, write_back=True):
             yield blocks, w
             self._exchange.flat.replica[blocks].copy_(w)
         for bucket in self._exchange.buckets:
@@ -116,3 +132,11 @@ class FsdpWeights(PlainWeights):
 
 def is_sharded(param: Tensor) -> bool:
     return hasattr(param, "device_mesh")
+
+
+def fsdp_group(params: Sequence[Any]) -> Any:
+    """Returns the process group of the ranks that shard these parameters, which are one node."""
+    meshes = {param.device_mesh for param in params if is_sharded(param)}
+    if len(meshes) > 1 or next(iter(meshes)).ndim > 1:
+        raise ValueError("a node's parameters must share one 1-D device mesh, such as fully_shard(mesh=mesh['node'])")
+    return meshes.pop().get_group()
