@@ -8,26 +8,15 @@ import typer
 
 from eftdist.cli import terminal
 from eftdist.cli.options import with_settings
+from eftdist.cli.stderr_reporter import StderrReporter
 from eftdist.config.settings import parse
-from eftdist.reporter import Reporter
-from eftdist.units import counted, printable
+from eftdist.units import counted
 
 _PLACEMENT = ("nproc", "nodes", "node_rank", "master_addr", "master_port", "join_timeout", "rank_timeout")
 _MEASURED = ("model", "seq_len", "batch_size", "micro_batch_size", "precision", "activation_checkpointing", "compile")
 
 
-class _Progress(Reporter):
-    """On stderr, so that stdout holds the report alone."""
-
-    def note(self, text: str) -> None:
-        terminal.err.print(printable(text), soft_wrap=True)
-
-    def warn(self, text: str) -> None:
-        terminal.warn(text)
-
-    def error(self, text: str) -> None:
-        terminal.error(text)
-
+class _Progress(StderrReporter):
     def progress(self, task: str, done: int, total: int) -> None:
         self.note(f"[{done + 1}/{total}] {task}")
 

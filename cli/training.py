@@ -1,5 +1,6 @@
 """`pretrain` and `prepare`."""
 
+import json
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,10 +9,28 @@ import typer
 
 from eftdist.cli import terminal
 from eftdist.cli.options import Config, with_settings
+from eftdist.cli.stderr_reporter import StderrReporter
 from eftdist.cli.view import View
 from eftdist.config.settings import DATA_SETTINGS, parse
 from eftdist.errors import BadInput
 from eftdist.units import counted, show_count
+
+
+def _dry_run(overrides: Any, flags: dict[str, Any], config: str | None, gpu: str | None, as_json: bool) -> None:
+    from eftdist.plan import dry_run, fitting, forecast
+    from eftdist.train import pretrain as training
+
+    view = StderrReporter() if as_json else View()
+    plans = training.dry_run(overrides, gpu, view)
+    can_forecast = gpu or (plans[0].settings.link and plans[0].machine.peak(plans[0].settings.precision))
+    comparison = dry_run.compare_exchanges(plans, flags, config) if can_forecast else None
+    dry_run.show_plan(plans, view)
+    for plan in forecast.distinct(plans):
+        fitting.warn_of_limits(plan, view)
+    if as_json:
+        print(json.dumps(dry_run.as_json(plans, comparison), indent=2))
+    elif comparison:
+        dry_run.show_comparison(comparison, view)
 
 
 @with_settings()
@@ -19,14 +38,19 @@ def pretrain(
     flags: dict[str, Any],
     config: Config = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the sizes, and train nothing.", rich_help_panel="Main")
+        bool, typer.Option("--dry-run", help="Print the plan, and train nothing.", rich_help_panel="Main")
     ] = False,
     gpu: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="With --dry-run: estimate times for a GPU such as rtx4090.", rich_help_panel="Main"
+            metavar="NAMES",
+            help="With --dry-run: plan for other machines, such as rtx4090, or rtx3090,2xrtx4090 for two unequal ones.",
+            rich_help_panel="Main",
         ),
     ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="With --dry-run: print the plan as JSON.", rich_help_panel="Main")
+    ] = False,
 ) -> None:
     """Pretrain a Llama, on one GPU, on many, or across nodes."""
     began, values = time.monotonic(), parse(flags)
@@ -36,15 +60,13 @@ def pretrain(
         raise BadInput(
             "--gpu is for planning with --dry-run. To choose among this machine's, set CUDA_VISIBLE_DEVICES."
         )
+    if as_json and not dry_run:
+        raise BadInput("--json needs --dry-run. A run writes metrics.jsonl and summary.json into its folder.")
     overrides = Overrides.read(config, values)  # finds most typos before the seconds that importing torch takes
     from eftdist.train import pretrain as training
 
     if dry_run:
-        from eftdist.plan.forecast import show_forecast
-
-        plan = training.dry_run(overrides, gpu, View())
-        if gpu or (plan.settings.link and plan.machine.peak(plan.settings.precision)):
-            show_forecast(plan, flags, config, View())
+        _dry_run(overrides, flags, config, gpu, as_json)
         return
     with View() as view:
         status = training.pretrain(overrides, view, began)

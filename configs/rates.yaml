@@ -6,4 +6,5 @@ muon:
   llama-130m: 0.003
   llama-350m: 0.002
   llama-1b: 0.001
+  llama-3b: 0.0007
   llama-7b: 0.0005

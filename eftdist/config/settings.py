@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from eftdist.errors import BadInput, unknown
-from eftdist.units import parse_bit_rate, parse_count, parse_duration, parse_number, parse_switch
+from eftdist.units import parse_count, parse_duration, parse_link, parse_number, parse_switch
 
 MAX_SEQ_LEN = 2**20
 MAX_TIMEOUT_DAYS = 20  # poll() takes 2³¹ milliseconds at most
@@ -255,7 +255,7 @@ class Settings:
     sync_every: int | None = _rounds(None, _count(1), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps; 44 by default.")
     fragments: int = _rounds(None, _count(1, 64), MATH, "N", UNLISTED)  # the parts of the model that take turns to be sent
     follow_link: bool | None = _rounds(None, parse_switch, FREE, "", UNLISTED)  # the run began with --link auto
-    link: Any = _rounds(None, _or_auto(parse_bit_rate), CALL, "RATE|auto", "Choose --sync-every for this link, such as 50mbit; auto measures it.")
+    link: Any = _rounds(None, _or_auto(parse_link), CALL, "UP[/DOWN]|auto", "Choose --sync-every for this link, such as 50mbit, or 20mbit/300mbit for up and down; auto measures it.")
     outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer optimizer's learning rate; by default it follows the number of nodes.")
     outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer optimizer's momentum; by default it follows the number of nodes.")
     min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Keep training while this many nodes are alive, and let others join.")

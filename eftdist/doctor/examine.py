@@ -37,7 +37,7 @@ from eftdist.launcher.world import World
 from eftdist.models.shapes import padded_vocabulary
 from eftdist.models.spec import model_spec
 from eftdist.optim.fusion import can_compile
-from eftdist.plan import estimates
+from eftdist.plan.fitting import fitted
 from eftdist.reporter import Reporter
 from eftdist.train.startup import start_accelerator
 
@@ -73,7 +73,7 @@ def _agreed(plan: Plan, world: World) -> tuple[Plan, str | None]:
     lacking = None if can_compile(torch.device(plan.device_type)) else "a node has no compiler"
     why_not = next(filter(None, world.gather("--no-compile" if plan.settings.compile is False else lacking)), None)
     plan = replace(plan, nodes=world.nodes, ranks=world.size, compiled=not why_not)
-    return estimates.with_micro_batch(plan), why_not
+    return fitted(plan), why_not
 
 
 def _attempt(check: Check) -> Outcome:

@@ -26,7 +26,7 @@ from eftdist.engines.sharded import parameter_groups
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Loss, ModelSpec, model_spec
 from eftdist.optim import RuleOptimizer
-from eftdist.parallel.base import Exchange
+from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
 
 _STEPS, _SAVE_AT, _SYNC_EVERY = 4, 2, 4
@@ -76,7 +76,7 @@ def _steps(engine: Engine, first: int, last: int) -> None:
 class _Trials:
     """Short runs of one exchange. They start from zero weights, so the weights are the sum of the updates."""
 
-    def __init__(self, bench: Bench, kind: type[Exchange]) -> None:
+    def __init__(self, bench: Bench, kind: type[ExchangeKind]) -> None:
         self._bench, self._kind, self._world = bench, kind, bench.world
         usual = load_rule(Settings.opt)
         self._opt = _SIGN_RULE if kind.refusal(usual, usual.hyper()) else Settings.opt

@@ -23,7 +23,7 @@ def _tokens_per_second(bench: Bench) -> Outcome:
     plan = bench.plan
     compiled = plan.compiled and bench.device.type == "cuda"  # a CPU would take a minute, and gain little
     model, batch = plan.model.build(bench.dtype, bench.device, 0), random_rows(plan.model, plan.micro_batch)
-    loss_of = plan.model.loss(model, compiled=compiled, recompute=plan.settings.activation_checkpointing)
+    loss_of = plan.model.loss(model, compiled=compiled, recompute=plan.recompute)
     seconds: list[float] = []
     while len(seconds) < 2 or (sum(seconds[1:]) < _SECONDS and len(seconds) < _MOST_PASSES):  # the first warms up
         began, loss = time.perf_counter(), loss_of(batch.to(bench.device))

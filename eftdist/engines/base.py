@@ -22,6 +22,10 @@ from eftdist.outer.weights import LocalWeights
 from eftdist.parallel.base import Cost
 from eftdist.reporter import Reporter
 
+# The most that an update, and a turn of the outer loop, hold in temporaries for each element that they work on at once.
+# They are counted eagerly, in tests/card/test_peak.py. Compiled kernels need less.
+UPDATE_BYTES, TURN_BYTES = 40, 96
+
 
 class Requests(NamedTuple):
     """Any rank may ask to pause or to save. All ranks act on it after the same step."""
@@ -42,6 +46,17 @@ class Jump(NamedTuple):
 
     step: int
     tokens: int  # that the run has trained on
+
+
+class Footprint(NamedTuple):
+    """A rank's memory in bytes, apart from the outer loop's state, and the work that offloading adds to a step."""
+
+    resident: dict[str, float]  # on the device all the time, by what it is for
+    passing: dict[str, float]  # on the device for a part of a step, one after another
+    mappable: float = 0  # offloaded and streamed in each step; --offload-dir keeps it in files
+    host: float = 0  # in the host's own memory
+    host_traffic: float = 0  # between that and the device, in a step
+    host_updates: float = 0  # parameters that the host's cores update in a step
 
 
 class Engine(ABC):
@@ -153,8 +168,7 @@ class Backend(Engine):
 
     @classmethod
     @abstractmethod
-    def memory(cls, plan: Plan) -> dict[str, float]:
-        """Returns a rank's peak memory in bytes, by what it is for."""
+    def footprint(cls, plan: Plan) -> Footprint: ...
 
     @classmethod
     def make_accelerator(cls, plan: Plan, separate_disks: bool, **options: Any) -> Any:

@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass
 
+from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, Settings
 from eftdist.engines.split import row_counts
 from eftdist.launcher.hardware import Machine
 from eftdist.models.spec import ModelSpec, Pass, Role
+from eftdist.outer.schedule import FRAGMENTS, SYNC_EVERY
 from eftdist.parallel.base import Sizes
+from eftdist.parallel.offload import Offload
 
 # Past this many micro-batches, rounding in a bf16 gradient buffer outgrows that of the bf16 passes themselves.
 BF16_ACCUMULATION_LIMIT = 16
+OFFLOADS = ("none", "outer", "optimizer")  # each keeps on the host what the one before it does, and more
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,27 @@ class Plan:
     compiled: bool = False
     micro_batch: int = 1  # rows in a micro-batch
     shares: tuple[float, ...] | None = None  # of each step's rows, by rank; None for even ones
+    auto_offload: str = "none"  # what the planner chose, where the settings leave it open
+    auto_recompute: bool = False
+
+    @property
+    def offload(self) -> str:
+        return self.auto_offload if self.settings.offload == AUTO else self.settings.offload
+
+    def offloads(self, what: str) -> Offload:
+        """Returns where the `outer` or the `optimizer` state goes, as the `offload` argument of its keeper."""
+        return OFFLOADS.index(self.offload) >= OFFLOADS.index(what) and (self.settings.offload_dir or True)
+
+    @property
+    def recompute(self) -> bool:
+        asked = self.settings.activation_checkpointing
+        return self.auto_recompute if asked is None else asked
+
+    @property
+    def flops_per_token(self) -> float:
+        """Unlike the model's own count, this has the blocks' second forward pass under activation checkpointing."""
+        head = 6 * self.model.vocabulary * self.model.hidden_size
+        return self.model.flops_per_token + self.recompute * (self.model.flops_per_token - head) / 3
 
     @property
     def device_type(self) -> str:
@@ -59,11 +84,23 @@ class Plan:
     def sizes(self) -> Sizes:
         s, parameters, hidden = self.settings, self.model.parameters, self.model.parameters_by_role[Role.HIDDEN]
         state = hidden * len(load_rule(s.opt).state) + (parameters - hidden) * len(load_rule(s.rest_opt or s.opt).state)
-        widths = (self.weight_bytes, self.grad_bytes, 2 if s.precision == "bf16-pure" else 4)
-        layout = (self.nodes, math.ceil(self.ranks / self.nodes), self.device_type)
-        return Sizes(parameters, state, *widths, *layout, s.sync_every)
+        state_bytes = 2 if s.precision == "bf16-pure" else 4
+        nodes, ranks_per_node = self.nodes, self.local_ranks
+        if EXCHANGES[s.exchange].synchronous and self.ranks != self.nodes * self.local_ranks:
+            nodes, ranks_per_node = self.ranks, 1  # unequal nodes do not sum their ranks' gradients first
+        rounds = (s.sync_every or SYNC_EVERY, s.fragments or FRAGMENTS, bool(s.outer_beta))
+        return Sizes(
+            parameters,
+            state,
+            self.weight_bytes,
+            self.grad_bytes,
+            state_bytes,
+            nodes,
+            ranks_per_node,
+            self.device_type,
+            *rounds,
+        )
 
     def activation_bytes(self, *, fast: bool) -> float:
-        recompute = self.settings.activation_checkpointing
-        each = Pass(self.micro_batch, self.device_type, self.weight_bytes, self.compiled, recompute, fast)
+        each = Pass(self.micro_batch, self.device_type, self.weight_bytes, self.compiled, self.recompute, fast)
         return self.model.activation_bytes(each)

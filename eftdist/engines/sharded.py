@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from eftdist.checkpoint.resume import Checkpoint, split_outer_state
+from eftdist.comm.codec import BLOCK
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import Settings
-from eftdist.engines.base import Backend, Sent
+from eftdist.engines.base import TURN_BYTES, UPDATE_BYTES, Backend, Footprint, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.spec import Role
-from eftdist.outer.weights import LocalWeights, ShardedWeights
+from eftdist.outer.weights import TURN_BLOCKS, LocalWeights, ShardedWeights
 from eftdist.parallel.base import Cost
 from eftdist.parallel.dense import Dense
+from eftdist.parallel.offload import BUCKETS_STAGED
 from eftdist.parallel.sharded import ShardedOptimizer
 from eftdist.parallel.shards import convert_shards, import_shards
 from eftdist.reporter import Reporter
@@ -69,11 +71,22 @@ class ShardedEngine(Backend):
         return EXCHANGES[plan.settings.exchange].cost(plan.sizes)
 
     @classmethod
-    def memory(cls, plan: Plan) -> dict[str, float]:
-        cost, parameters = cls.cost(plan), plan.model.parameters
-        replica = {"weights": parameters * plan.weight_bytes, "gradients": parameters * plan.grad_bytes}
-        activations = plan.activation_bytes(fast=True)
-        return replica | {"optimizer": cost.state, "exchange": cost.buffers, "activations": activations}
+    def footprint(cls, plan: Plan) -> Footprint:
+        cost, sizes, parameters = cls.cost(plan), plan.sizes, plan.model.parameters
+        offloaded = cost.state * bool(plan.offloads("optimizer"))
+        resident = {
+            "weights": parameters * plan.weight_bytes,
+            "gradients": parameters * plan.grad_bytes,
+            "optimizer": cost.state - offloaded,
+            "exchange": cost.buffers + 4 * parameters / BLOCK,  # with each block's count of real elements
+        }
+        staged = BUCKETS_STAGED * offloaded / parameters  # for each element of a bucket, of which a rank owns a part
+        passing = {
+            "activations": plan.activation_bytes(fast=True),
+            "update": sizes.bucket_elements * (UPDATE_BYTES + staged),
+            "turn": min(sizes.bucket_elements, TURN_BLOCKS * BLOCK) * TURN_BYTES * bool(cost.outer),
+        }
+        return Footprint(resident, passing, offloaded)
 
     def __init__(
         self, model: Any, plan: Plan, world: World, accelerator: Any, reporter: Reporter, node_group: Any = None
@@ -81,10 +94,9 @@ class ShardedEngine(Backend):
         super().__init__(model, plan, world, accelerator, reporter, node_group)
         s = plan.settings
         activations = plan.micro_batch * s.seq_len * plan.model.hidden_size
-        alone = model.device.type == "cuda" and plan.ranks == 1 and not s.activation_checkpointing
+        alone = model.device.type == "cuda" and plan.ranks == 1 and not plan.recompute
         cuda_graphs = plan.compiled and alone and activations < _LAUNCH_BOUND_BELOW
-        recompute = s.activation_checkpointing
-        self._loss = plan.model.loss(model, compiled=plan.compiled, recompute=recompute, cuda_graphs=cuda_graphs)
+        self._loss = plan.model.loss(model, compiled=plan.compiled, recompute=plan.recompute, cuda_graphs=cuda_graphs)
         self.optimizer = ShardedOptimizer(
             parameter_groups(model, plan),
             load_rule(s.opt),
@@ -94,6 +106,7 @@ class ShardedEngine(Backend):
             state_dtype=torch.bfloat16 if s.precision == "bf16-pure" else torch.float32,
             grad_dtype=torch.float32 if plan.grad_bytes == 4 else torch.bfloat16,
             fused=plan.compiled,
+            offload=plan.offloads("optimizer"),
             exchange=Dense.name if node_group else s.exchange,
             process_group=node_group,
             ranks_per_node=1 if node_group else world.ranks_per_node,

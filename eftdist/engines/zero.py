@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,26 +18,36 @@ from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
 from eftdist.checkpoint.resume import Checkpoint
+from eftdist.comm.groups import Group
 from eftdist.config.exchanges import EXCHANGES
 from eftdist.config.resolve import rule_settings
 from eftdist.config.rule_files import load_rule
 from eftdist.config.settings import AUTO, Settings, flag
-from eftdist.engines.base import Backend, Sent
+from eftdist.engines.base import TURN_BYTES, UPDATE_BYTES, Backend, Footprint, Sent
 from eftdist.engines.plan import Plan
 from eftdist.errors import BadInput, gist, require_package
 from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.models.forward import reference_loss
 from eftdist.optim import RuleOptimizer
-from eftdist.optim.update import clip_or_skip, sum_of_squares
+from eftdist.optim.fusion import fused
+from eftdist.optim.rules import Hyper, Rule
+from eftdist.optim.update import Step, clip_or_skip, sum_of_squares, update
+from eftdist.outer.kind import Local
+from eftdist.outer.weights import LocalWeights, PlainWeights
 from eftdist.parallel.base import Cost, others_share
 from eftdist.reporter import Reporter
 
 _BUCKET = 2**26  # elements; ZeRO's own default is 2 GB
+_CHUNK = 2**22  # elements that are updated at once, which bounds the temporaries
 # A shard element, during a step: its gradient in float32, and a float64 copy for each norm that ZeRO takes of it.
 _STEP_BYTES = 4 + 8
-_EAGER_UPDATE_BYTES = 32  # the update's temporaries, where it runs uncompiled on the whole shard
+_LIVE_PARAMETERS = 10**9  # the most that ZeRO-3 keeps gathered, by its own default
 _TAG = "zero"
+_NEEDS_NODES = (
+    "with --engine deepspeed, --exchange local shards the model within each node and sends signs between nodes. So it "
+    "needs several --nodes or an --invite, and eftdist's own launcher. On one machine, use --exchange dense."
+)
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -57,14 +68,17 @@ def _plugin(plan: Plan, separate_disks: bool) -> Any:
     s = plan.settings
     # With one sub-group, ZeRO calls step() once, on the rank's whole shard.
     bucket = min(plan.model.parameters, _BUCKET)
-    zero = {"stage": s.zero_stage, "sub_group_size": 2**50, "reduce_bucket_size": bucket}
+    zero: dict[str, Any] = {"stage": s.zero_stage, "sub_group_size": 2**50, "reduce_bucket_size": bucket}
+    if plan.offloads("optimizer"):
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": bool(plan.machine.gpus)}
     config = {
         "train_micro_batch_size_per_gpu": plan.micro_batch,
-        "gradient_accumulation_steps": plan.passes,
+        "gradient_accumulation_steps": 2,  # it only matters that this is above 1: train_step marks the last micro-batch
         "gradient_clipping": 0.0,  # _GuardedRule clips; DeepSpeed's own default is 1
         "bf16": {"enabled": s.precision == "bf16"},
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
         "checkpoint": {"use_node_local_storage": separate_disks},
     }
     return DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
@@ -80,14 +94,49 @@ class _GuardedRule(RuleOptimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         grads = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
-        squares = torch.stack([sum_of_squares(grad) for grad in grads]).sum()
+        squares = torch.stack([sum_of_squares(part) for grad in grads for part in grad.split(_CHUNK)]).sum()
+        squares = squares.to(self.counts.device)  # an offloaded gradient is on the host, where NCCL cannot reach it
         dist.all_reduce(squares)
         self.grad_norm = squares.sqrt()
         finite, factor = clip_or_skip(self.grad_norm, self.clip, self.counts)
         if finite:
             for grad in grads if self.clip else ():
-                grad.mul_(factor)
+                grad.mul_(factor.to(grad.device))
             super().step()
+
+    def _update(self, param: Tensor, rule: Rule, h: Hyper, step: Step, fuse: bool) -> None:
+        """`param` is the rank's whole shard, flat and in float32."""
+        assert param.grad is not None
+        kernel = fused(update, rule) if fuse else update
+        tensors = [param, param.grad, *(self.state[param][name] for name in rule.state)]
+        for w, g, *state in zip(*(x.split(_CHUNK) for x in tensors), strict=True):
+            kernel(rule, h, w, g, state, step)
+
+
+class _ZeroWeights(PlainWeights):
+    """ZeRO's float32 master weights, wherever it keeps them."""
+
+    saved_by_optimizer = True
+
+    def numel(self, param: Any) -> int:
+        return getattr(param, "ds_numel", param.numel())
+
+    def gather(self, param: Any) -> Tensor:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(param)
+
+    def assign(self, param: Any, flat: Tensor) -> None:
+        from deepspeed.runtime.zero import GatheredParameters
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        safe_set_full_fp32_param(param, flat)
+        with GatheredParameters([param], modifier_rank=0):  # the model's own copy does not follow until the next step
+            param.detach().copy_(flat.view(param.shape))
+        if hasattr(param, "ds_tensor"):  # a small parameter stays gathered, and so its partition is left as it was
+            size = param.ds_tensor.numel()
+            own = flat[dist.get_rank() * size :][:size]
+            param.ds_tensor[: len(own)] = own
 
 
 class ZeroEngine(Backend):
@@ -97,20 +146,24 @@ class ZeroEngine(Backend):
     @classmethod
     def complete(cls, settings: Settings) -> Settings:
         rule = load_rule(settings.opt)
+        kind = EXCHANGES[settings.exchange]
         refused = {
-            f"--exchange {settings.exchange}": not EXCHANGES[settings.exchange].exact,
+            f"--exchange {settings.exchange}": kind.synchronous and not kind.exact,
             f"--opt {settings.opt}": rule.gain or rule.matrix,
-            "--share auto": settings.share == AUTO,
+            "--share auto": kind.synchronous and settings.share == AUTO,
             "--precision bf16-pure": settings.precision == "bf16-pure",
         } | {flag(name): getattr(settings, name) for name in ("rest_lr", "rest_opt", "no_decay", "diagnostics")}
         for what in (what for what, asked in refused.items() if asked):
             raise BadInput(f"DeepSpeed's ZeRO cannot run {what}; --engine accelerate can")
+        if not kind.synchronous and (settings.nodes or 1) == 1 and not settings.invite:
+            raise BadInput(_NEEDS_NODES)
         require_package("deepspeed", "--engine deepspeed")
         return replace(settings, zero_stage=settings.zero_stage or 1)
 
     @classmethod
     def describe(cls, settings: Settings) -> str:
-        return f"ZeRO-{settings.zero_stage}"
+        outside = "" if EXCHANGES[settings.exchange].synchronous else f" within {settings.exchange}"
+        return f"ZeRO-{settings.zero_stage}{outside}"
 
     @classmethod
     def bound_to_ranks(cls, settings: Settings) -> str | None:
@@ -119,24 +172,42 @@ class ZeroEngine(Backend):
     @classmethod
     def cost(cls, plan: Plan) -> Cost:
         """The traffic is the least that ZeRO can send, since it keeps no count of its own."""
-        sizes = plan.sizes
+        synchronous, stage = EXCHANGES[plan.settings.exchange].synchronous, plan.settings.zero_stage or 1
+        sizes = plan.sizes if synchronous else plan.sizes.of_one_node()
         state = 4 * (sizes.state_elements + sizes.parameters) / sizes.ranks
-        gathers = 2 if plan.settings.zero_stage == 3 else 1  # for backward too
-        sent = sizes.parameters * (sizes.grad_bytes + gathers * sizes.weight_bytes)
-        buffers = 2 * min(sizes.parameters, _BUCKET) * sizes.grad_bytes
-        return Cost(state, buffers, state, sent * others_share(sizes.ranks_per_node), sent * others_share(sizes.nodes))
+        # What a rank does not keep whole, it exchanges for each micro-batch: weights in forward and again in backward.
+        reduces, gathers = plan.passes if stage >= 2 else 1, 2 * plan.passes if stage == 3 else 1
+        sent = sizes.parameters * (reduces + gathers) * sizes.weight_bytes
+        buffers = 2 * min(sizes.parameters, _BUCKET) * sizes.weight_bytes
+        cost = Cost(state, buffers, state, sent * others_share(sizes.ranks_per_node), sent * others_share(sizes.nodes))
+        return cost if synchronous else Local.around(cost, plan.sizes, saves_own_weights=False)
 
     @classmethod
-    def memory(cls, plan: Plan) -> dict[str, float]:
-        cost, parameters, stage = cls.cost(plan), plan.model.parameters, plan.settings.zero_stage or 1
-        return {
-            "weights": parameters * plan.weight_bytes / (plan.ranks if stage == 3 else 1),
-            "gradients": parameters * plan.grad_bytes / (plan.ranks if stage >= 2 else 1),
-            "optimizer": cost.state,
-            "update": parameters / plan.ranks * (_STEP_BYTES + (0 if plan.compiled else _EAGER_UPDATE_BYTES)),
+    def footprint(cls, plan: Plan) -> Footprint:
+        """It is read from DeepSpeed's source, and has not been checked against a run on GPUs."""
+        cost, model, width, stage = cls.cost(plan), plan.model, plan.weight_bytes, plan.settings.zero_stage or 1
+        ranks = (plan.sizes.of_one_node() if cost.outer else plan.sizes).ranks
+        whole, shard, offloads = model.parameters, model.parameters / ranks, bool(plan.offloads("optimizer"))
+        resident = {
+            "weights": width * (shard + min(whole, _LIVE_PARAMETERS) if stage == 3 else whole),
+            "gradients": width * (whole if stage == 1 else 0 if offloads else shard),
+            "optimizer": 0 if offloads else cost.state,
             "exchange": cost.buffers,
-            "activations": plan.activation_bytes(fast=False),
         }
+        largest = model.vocabulary * model.hidden_size  # a turn gathers it, pads it, and steps this rank's part
+        passing = {
+            "activations": plan.activation_bytes(fast=False),
+            "update": 0 if offloads else shard * _STEP_BYTES + min(shard, _CHUNK) * UPDATE_BYTES,
+            "turn": largest * (8 + TURN_BYTES / ranks) * bool(cost.outer),
+            "whole model, at the start": width * whole - resident["weights"],
+        }
+        # A save copies a shard of the state to the host. Under ZeRO-3, one rank of a node gathers the model there.
+        saving = 4 * shard * (not offloads) * bool(plan.machine.gpus) + (stage == 3) * width * whole / plan.local_ranks
+        if not offloads:
+            return Footprint(resident, passing, host=saving)
+        # The host holds the gradient in float32 and as it accumulates, which each micro-batch fetches and puts back.
+        host = cost.state + shard * (4 + 2 * width) + saving
+        return Footprint(resident, passing, 0, host, shard * (2 * width * plan.passes + 4 + width), shard)
 
     @classmethod
     def make_accelerator(cls, plan: Plan, separate_disks: bool, **options: Any) -> Any:
@@ -152,8 +223,10 @@ class ZeroEngine(Backend):
         s, rule = plan.settings, load_rule(plan.settings.opt)
         if plan.machine.gpus and dist.get_backend() != "nccl":
             raise BadInput("DeepSpeed needs a GPU for each rank, and some ranks share one; --engine accelerate can")
+        if node_group and dist.get_world_size(node_group) < world.size:
+            raise BadInput(_NEEDS_NODES)
         self._deepspeed = import_deepspeed(self.device)
-        if s.activation_checkpointing:
+        if plan.recompute:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         self._rule = _GuardedRule(model.parameters(), rule, s.lr, fused=plan.compiled, **rule_settings(s, rule))
         self._rule.clip, self._rule.counts = s.clip, torch.zeros(3, dtype=torch.int64, device=self.device)
@@ -163,6 +236,7 @@ class ZeroEngine(Backend):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
         self._cost, self._steps = self.cost(plan), 0
+        self._ranks_per_node = plan.sizes.ranks_per_node
 
     def loss(self, batch: MicroBatch) -> Tensor:
         return reference_loss(self._engine, batch.to(self.device))
@@ -172,6 +246,7 @@ class ZeroEngine(Backend):
         for group in self._rule.param_groups:
             group["lr"] = lr
         for micro_batch in batch.micro_batches:
+            self._engine.set_gradient_accumulation_boundary(micro_batch is batch.micro_batches[-1])
             loss = self.loss(micro_batch) / batch.targets
             self._engine.backward(loss * self._world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks; we sum
             self._engine.step()
@@ -179,8 +254,25 @@ class ZeroEngine(Backend):
         self.grad_norm, self._steps = self._rule.grad_norm, self._steps + 1
         return total
 
+    def local_weights(self) -> LocalWeights:
+        return _ZeroWeights(list(self._model.parameters()), Group(None, self.device, self.meter))
+
+    def reset_optimizer(self) -> None:
+        self._rule.counts.zero_()
+        self._rule.state.clear()
+
+    def time_passes(self, batch: Batch) -> float:
+        """Times forward alone, since backward would add to ZeRO's gradients, and counts backward as twice that."""
+        seconds = []
+        with torch.no_grad():
+            for _ in range(2):
+                began = time.perf_counter()
+                torch.stack([self.loss(micro_batch) for micro_batch in batch.micro_batches]).sum().item()
+                seconds.append(time.perf_counter() - began)
+        return 3 * min(seconds)
+
     def bytes_sent(self) -> Sent:
-        between_nodes = self._cost.between_nodes / self._world.local_ranks
+        between_nodes = self._cost.between_nodes / self._ranks_per_node
         return Sent(self._steps * round(self._cost.in_node), self._steps * round(between_nodes))
 
     def skipped(self) -> tuple[int, int]:
@@ -188,10 +280,14 @@ class ZeroEngine(Backend):
         return in_all, in_a_row
 
     def weights(self) -> dict[str, Tensor]:
+        """Under ZeRO-3 only each node's first rank, which writes them, gets the weights, on its host."""
+        if self._settings.zero_stage != 3:
+            return dict(self._model.named_parameters())
         weights = {}
         for name, param in self._model.named_parameters():
             with self._deepspeed.zero.GatheredParameters([param]):
-                weights[name] = param.detach().to("cpu", copy=True)
+                if not self._world.local_rank:
+                    weights[name] = param.detach().to("cpu", copy=True)
         return weights
 
     def save(self, folder: Path) -> dict[str, Tensor]:

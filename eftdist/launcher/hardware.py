@@ -1,6 +1,7 @@
 """What this machine has to train on."""
 
 import os
+import re
 import resource
 import time
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
+from eftdist.errors import BadInput
 from eftdist.launcher.gpus import Gpu, find_gpu, recognize
 from eftdist.units import counted
 
@@ -57,6 +59,21 @@ def machine_with(short_name: str, gpus: int = 1) -> Machine:
     gpu, cores = find_gpu(short_name), len(os.sched_getaffinity(0))
     machine = Machine(gpus, gpu.name, int(gpu.memory_gib * 2**30), gpu.bf16_tflops is not None, cores, None)
     return _with_data_sheet(machine, gpu)
+
+
+def machines_with(names: str, gpus: int = 1) -> list[Machine]:
+    """Reads `--gpu`: an entry for each kind of node, such as `rtx3090,2xrtx4090`. An entry with no count has `gpus`."""
+    machines = []
+    for entry in filter(None, map(str.strip, names.split(","))):
+        counted_entry = re.fullmatch(r"(\d+)\s*[x×*]\s*(.+)", entry, re.IGNORECASE)
+        if counted_entry and not 1 <= int(counted_entry[1][:4]) <= 256:
+            raise BadInput(f"--gpu {entry}: a node has from 1 to 256 GPUs")
+        machines.append(
+            machine_with(counted_entry[2], int(counted_entry[1])) if counted_entry else machine_with(entry, gpus)
+        )
+    if not machines:
+        raise BadInput("--gpu needs a name, such as rtx4090, or one for each node, such as rtx3090,2xrtx4090")
+    return machines
 
 
 def core_flops() -> float:

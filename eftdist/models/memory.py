@@ -9,6 +9,7 @@ from eftdist.models.shapes import FAST
 # The C library's heap keeps the holes that a pass's temporaries leave between the tensors that it saves. A GPU's
 # allocator has them too, and the plan leaves room for those.
 _HEAP_GROWTH = {"cpu": 1.6, "cuda": 1.0}
+_EAGER_LOGITS = {"cpu": 8, "cuda": 4}  # bytes of float32 copies that the uncompiled loss makes of each logit
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ def _kept_by_a_block(model: Any, width: int, compiled: bool) -> float:
     hidden, inner = max(config.hidden_size, attention.q_proj.out_features), config.intermediate_size
     norms = 4 if hasattr(attention, "q_norm") else 2
     products = (6 + norms) * hidden * width + 3 * inner * width
-    # Compiled blocks recompute their element-wise steps. Eager norms keep two tensors each, in up to float32.
-    return products + (0 if compiled else norms * 2 * hidden * 4 + inner * width)
+    # Compiled blocks recompute their element-wise steps. An eager norm keeps its input in float32, and its result.
+    return products + (0 if compiled else norms * hidden * (4 + width) + inner * width)
 
 
 def _kept_by_any_block(model: Any, matrices: list[Any], seq_len: int, width: int) -> float:
@@ -56,12 +57,20 @@ def activation_bytes(model: Any, matrices: list[Any], seq_len: int, each: Pass) 
         a_token = _kept_by_any_block(model, matrices, seq_len, width)
     block = tokens * a_token + weights * widened
     # Backward works on one block more, and makes its weights' gradients before it adds them to the buffer.
-    kept = layers * tokens * config.hidden_size * width + block if each.recompute else layers * block
-    blocks = kept + block + weights * width
+    kept = layers * (tokens * config.hidden_size * width if each.recompute else block)
+    backward = (1 + each.recompute) * block + weights * width
     masks = 2 * tokens * seq_len * width  # of sliding windows and of documents
     if each.fast and known:
-        logits = min(tokens, HEAD_CHUNK[each.device_type]) * (width if each.compiled else width + 8)
+        logits = min(tokens, HEAD_CHUNK[each.device_type]) * (
+            width if each.compiled else width + _EAGER_LOGITS[each.device_type]
+        )
     else:
         logits = tokens * 16  # all at once, with their softmax and both gradients
     tables = table * (4 + each.weight_bytes + widened)  # the head's gradient in float32, and the embedding's
-    return _HEAP_GROWTH[each.device_type] * blocks + masks + logits * config.vocab_size + tables
+    head = logits * config.vocab_size + tables
+    if each.device_type == "cuda" and each.fast and known:
+        # The head, with the last norm's tensors, has freed its memory before the blocks' backward begins.
+        # A block's gradients are no larger than what a compiled block keeps.
+        backward -= tokens * (a_token - _kept_by_a_block(model, width, compiled=True))
+        return kept + masks + max(backward + table * width, head + 8 * tokens * config.hidden_size * width)
+    return _HEAP_GROWTH[each.device_type] * (kept + backward) + masks + head

@@ -1,36 +1,70 @@
-"""What `local` says of itself, beside the other exchanges."""
+"""What `local` costs and gains, for the planner."""
 
 import math
-from dataclasses import replace
+
+import numpy as np
 
 from eftdist.comm.codec import PACKED_BYTES
 from eftdist.comm.measure import LinkSpeed
-from eftdist.outer.schedule import FRAGMENTS, SYNC_EVERY
+from eftdist.outer.schedule import FRAGMENTS
 from eftdist.parallel.base import Cost, ExchangeKind, Sizes
 from eftdist.parallel.dense import Dense
+from eftdist.units import LinkRates
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
 _MOST_OFTEN = 8  # steps: on the small model, 4 ends at the same loss for twice the traffic
+# The tokens that one node needs for the same loss, over one node's tokens. docs/planning.md has the source.
+_GAIN_BY_NODES = {1: 1.0, 2: 1.6, 4: 2.6, 8: 3.8}
+_ROUNDS_LOST = 10  # a run of few rounds falls behind by about this many
+_OWN_COPIES = 4  # of a node's message on its host: as signs and as bytes, for two turns under way
 
 
 class Local(ExchangeKind):
     """Describes `--exchange local` to the planner. Within a node a step is `dense`; the outer loop does the rest."""
 
     name = "local"
-    steps_to_match, rounds_lost = 1.1, 10
     synchronous = False
 
     @classmethod
+    def steps_to_match(cls, sizes: Sizes, steps: int) -> float:
+        """Past the most nodes that were measured, more are taken to gain nothing."""
+        nodes = sizes.nodes if sizes.nodes > 1 else sizes.ranks
+        gain = float(np.interp(nodes, list(_GAIN_BY_NODES), list(_GAIN_BY_NODES.values())))
+        return nodes / gain + _ROUNDS_LOST * sizes.round_steps / steps
+
+    @classmethod
     def cost(cls, sizes: Sizes) -> Cost:
-        on_one_machine = sizes.nodes == 1  # where each rank stands for a node
-        nodes, ranks = (sizes.ranks, 1) if on_one_machine else (sizes.nodes, sizes.ranks_per_node)
-        inner, shard = Dense.cost(replace(sizes, nodes=1, ranks_per_node=ranks)), sizes.parameters / ranks
-        message = sizes.parameters * PACKED_BYTES
-        sent = message * (nodes - 1) / (sizes.sync_every or SYNC_EVERY)
-        state, copy = inner.state + 8 * shard, sizes.state_bytes * shard  # w is set aside while s is validated
-        buffers = inner.buffers + copy + 2 * nodes * message / FRAGMENTS
-        return Cost(state, buffers, state + copy, *((sent, 0) if on_one_machine else (inner.in_node, sent)))
+        inner = Dense.cost(sizes.of_one_node())
+        return cls.around(inner, sizes, saves_own_weights=sizes.state_bytes == sizes.weight_bytes)
+
+    @classmethod
+    def around(cls, inner: Cost, sizes: Sizes, saves_own_weights: bool) -> Cost:
+        """Adds the outer loop to what a node costs by itself. Without master weights, a checkpoint holds w as well."""
+        shard, message = sizes.parameters / sizes.of_one_node().ranks, sizes.parameters * PACKED_BYTES
+        outer, sent = 4 * shard * (1 + sizes.outer_momentum), message / sizes.round_steps
+        saved = inner.saved + outer + saves_own_weights * sizes.state_bytes * shard
+        # Only bf16 weights that have no master need a copy to wait in, while the model shows s.
+        host = 2 * shard * (sizes.state_bytes == 2)
+        if sizes.nodes == 1:  # each rank sends to all the others
+            host += (_OWN_COPIES + 2 * sizes.ranks) * message / sizes.fragments
+            return inner._replace(saved=saved, in_node=sent * (sizes.ranks - 1), outer=outer, host=host)
+        host += 2 * 4 * sizes.parameters * (1 + sizes.outer_momentum) / sizes.fragments  # s and v, while it joins
+        host += (_OWN_COPIES + 2 * downloads(sizes.nodes)) * message / sizes.fragments
+        return inner._replace(saved=saved, between_nodes=sent, outer=outer, host=host)
+
+
+def downloads(nodes: int) -> int:
+    """Returns the messages that a node gets in a turn: the others' own, or the two that the coordinator merges."""
+    return min(max(nodes - 1, 1), 2)
+
+
+def relayed_rate(link: LinkRates, nodes: int, hosts_coordinator: bool) -> float:
+    """Returns the bits a second of its own messages that a node's link keeps up with. A node uploads each message once,
+    but the link of one that hosts the coordinator carries all the other nodes' traffic."""
+    others = max(nodes - 1, 1)
+    up, down = (others * downloads(nodes), others) if hosts_coordinator else (1, downloads(nodes))
+    return TCP_PAYLOAD * min(link.up / up, link.down / down)
 
 
 def sync_every_for(link: LinkSpeed, parameters: int, nodes: int, step_seconds: float) -> int:

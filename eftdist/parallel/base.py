@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 from eftdist.parallel.flat import Flat
 from eftdist.parallel.offload import DeviceMemory
-from eftdist.parallel.ownership import Bucket, blocks_in, length, overlap, within
+from eftdist.parallel.ownership import Bucket, blocks_in, bucket_blocks, length, overlap, within
 
 
 class GroupStep(NamedTuple):
@@ -38,11 +38,21 @@ class Sizes:
     nodes: int
     ranks_per_node: int
     device_type: str
-    sync_every: int | None = None
+    round_steps: int = 1  # under `local`, the steps between two messages of a weight
+    fragments: int = 1  # and the messages that a round is cut into
+    outer_momentum: bool = False
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
+
+    @property
+    def bucket_elements(self) -> int:
+        return min(self.parameters, BLOCK * bucket_blocks(blocks_in(self.parameters), self.device_type))
+
+    def of_one_node(self) -> "Sizes":
+        """Returns the sizes of what one node trains by itself under `local`. On one machine, each rank is a node."""
+        return replace(self, nodes=1, ranks_per_node=1 if self.nodes == 1 else self.ranks_per_node)
 
 
 class Cost(NamedTuple):
@@ -53,6 +63,8 @@ class Cost(NamedTuple):
     saved: float  # a rank's file in a checkpoint
     in_node: float  # sent in a step by a rank, to its own node's ranks
     between_nodes: float  # sent in a step by a node, to the others
+    outer: float = 0  # a rank's shared weights and outer momentum
+    host: float = 0  # a rank's messages on the host
 
 
 class ExchangeKind(ABC):
@@ -60,8 +72,7 @@ class ExchangeKind(ABC):
 
     name: ClassVar[str]
     exact: ClassVar[bool] = False  # it equals one process on the same global batch
-    steps_to_match: ClassVar[float] = 1.0  # to dense's loss, for each of dense's: roughly, and on small models
-    rounds_lost: ClassVar[float] = 0  # on top of those, each of --sync-every steps
+    more_steps: ClassVar[float] = 1.0  # to reach dense's loss, as a factor: roughly, and on small models
     keeps_residual: ClassVar[bool] = False  # in the gradient buffer
     pools: ClassVar[bool] = True  # a node's ranks can sum their gradients first, and send as one
     reshards: ClassVar[bool] = True  # its state loads on another number of ranks
@@ -79,6 +90,11 @@ class ExchangeKind(ABC):
     @classmethod
     def default_lead(cls, rule: Rule) -> float:
         return rule.hyper().lead
+
+    @classmethod
+    def steps_to_match(cls, sizes: Sizes, steps: int) -> float:
+        """Returns the steps that reach dense's loss, for each of dense's `steps`."""
+        return cls.more_steps
 
     @classmethod
     @abstractmethod
@@ -99,7 +115,6 @@ class Exchange(ExchangeKind):
         self.tensors: dict[str, Tensor] = {}
         masters = ["master"] if self.needs_master(state_dtype) else []
         self.memory = memory
-        self.weight_memory = memory if masters else DeviceMemory(memory.device)  # the replica is never offloaded
         for name in [*dict.fromkeys(name for rule in rules for name in rule.state), *masters]:
             count, self.places[name] = 0, {}
             for bucket in (bucket for bucket in self.buckets if name in (*rules[bucket.group].state, *masters)):
@@ -131,17 +146,12 @@ class Exchange(ExchangeKind):
     def _names(self, bucket: Bucket) -> list[str]:
         return [*self.rules[bucket.group].state, *(["master"] if "master" in self.tensors else [])]
 
-    def staged_weights(self, blocks: slice, *, write_back: bool) -> Iterator[tuple[slice, Tensor]]:
-        """Yields each run of `blocks` that this rank keeps, with its master weights on the device."""
-        runs = [(bucket, run) for bucket in self.buckets if length(run := overlap(blocks, self.span(bucket)))]
-        homes = ([self.weights(bucket)[within(run, self.span(bucket))]] for bucket, run in runs)
-        for (_, run), (w,) in zip(runs, self.weight_memory.staged(homes, write_back=write_back), strict=True):
-            yield run, w
-
     def adopt(self, blocks: slice) -> None:
         """Makes the master weights follow a change that somebody else made to these blocks of the replica."""
-        for run, master in self.staged_weights(blocks, write_back=True):
-            replica = self.flat.replica[run]
+        buckets = [bucket for bucket in self.buckets if length(overlap(blocks, self.span(bucket)))]
+        for bucket, w, _ in self.staged(buckets, write_back=True):
+            run = overlap(blocks, self.span(bucket))
+            master, replica = w[within(run, self.span(bucket))], self.flat.replica[run]
             master.copy_(torch.where(master.to(replica.dtype) == replica, master, replica))
 
     def owned(self) -> list[Bucket]:

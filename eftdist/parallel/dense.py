@@ -7,12 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from eftdist.comm.codec import BLOCK, squared_norm
+from eftdist.comm.codec import squared_norm
 from eftdist.comm.transport import AllGather, ReduceScatter, all_gather
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, update
 from eftdist.parallel.base import Cost, Exchange, GroupStep, Sizes, others_share
-from eftdist.parallel.ownership import Bucket, blocks_in, bucket_blocks
+from eftdist.parallel.ownership import Bucket
 
 # Each bucket in flight needs about its own size to land in; three keep the link busy.
 BUCKETS_IN_FLIGHT = 3
@@ -33,8 +33,7 @@ class Dense(Exchange):
     def cost(cls, sizes: Sizes) -> Cost:
         masters = sizes.parameters * (sizes.state_bytes != sizes.weight_bytes)
         state = (sizes.state_elements + masters) * sizes.state_bytes / sizes.ranks
-        bucket = min(sizes.parameters, BLOCK * bucket_blocks(blocks_in(sizes.parameters), sizes.device_type))
-        landing = BUCKETS_IN_FLIGHT * bucket * sizes.grad_bytes * (sizes.ranks > 1)
+        landing = BUCKETS_IN_FLIGHT * sizes.bucket_elements * sizes.grad_bytes * (sizes.ranks > 1)
         both_ways = sizes.parameters * (sizes.grad_bytes + sizes.weight_bytes)
         in_node, between_nodes = (both_ways * others_share(count) for count in (sizes.ranks_per_node, sizes.nodes))
         return Cost(state, landing, state, in_node, between_nodes)

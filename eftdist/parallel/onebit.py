@@ -69,7 +69,7 @@ def _scale_residual(grad: Tensor, clip: Tensor) -> None:
 class OneBit(Exchange):
     name = "onebit"
     keeps_residual = True
-    steps_to_match = 1.05
+    more_steps = 1.05
 
     @classmethod
     def warning(cls, rule: Rule) -> str | None:

@@ -42,7 +42,7 @@ def _follow(h: Hyper, size: float, replica: Tensor, result: Tensor, real: Tensor
 
 class Vote(Exchange):
     name = "vote"
-    steps_to_match = 1.2
+    more_steps = 1.2
     pools = reshards = False
 
     @classmethod

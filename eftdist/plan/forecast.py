@@ -1,32 +1,43 @@
-"""`--dry-run --gpu NAME`: what each exchange would take on GPUs and a link that are not at hand."""
+"""How long a step would take under each exchange, on GPUs and links that are not at hand.
 
-import shlex
+A run is a list of plans, one for each node, which share their settings and may differ in their machines.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+from eftdist.comm.codec import PACKED_BYTES
 from eftdist.comm.measure import LinkSpeed
 from eftdist.config.exchanges import EXCHANGES
-from eftdist.config.overrides import Values
 from eftdist.config.rule_files import load_rule
-from eftdist.config.settings import AUTO, ROUND_SETTINGS, flag
+from eftdist.config.settings import AUTO, Settings
+from eftdist.engines.kinds import ENGINES, engine_class
 from eftdist.engines.plan import Plan
+from eftdist.engines.split import row_counts
 from eftdist.errors import BadInput
+from eftdist.launcher.hardware import Machine
 from eftdist.models.spec import Role
-from eftdist.outer.kind import TCP_PAYLOAD, sync_every_for
+from eftdist.outer.kind import TCP_PAYLOAD, downloads, relayed_rate, sync_every_for
 from eftdist.plan import estimates
-from eftdist.reporter import Reporter
-from eftdist.units import counted, show_bit_rate, show_bytes
+from eftdist.plan.fitting import fitted
+from eftdist.units import LinkRates
 
 # Guesses, until they have been measured on GPUs.
-_MFU = 0.35  # of the passes and of Newton–Schulz
+MFU = 0.35  # of forward and backward, and of Newton–Schulz
 _BANDWIDTH_USE = 0.7  # of the update, which reads and writes its state, and reads the gradient
 _IN_NODE_RATE = 10e9  # bytes a second between a node's GPUs, over PCIe
+_OFFLOAD_RATE = 12e9  # bytes a second between a GPU and its host, with no credit for copies that overlap
+_MAPPED_RATE = 1e9  # the same for a node's --offload-dir, if nothing stays in the page cache: an NVMe disk's
+_HOST_UPDATE_RATE = 5e8  # parameters a second that a node's cores update, under ZeRO's offloading
 _OVERLAP = 0.5  # of a rank's computing, the part during which gradients can travel: backward, less its first bucket
 _LAST_BUCKET = 1 / 8  # of the gradient: it is ready only when backward ends
 
 
 def waiting(transfer: float, compute: float) -> float:
-    """Seconds that a step waits, if its bytes take `transfer` seconds. The all-gather's half overlaps nothing."""
+    """Returns how long a step waits if its bytes take `transfer` seconds. The all-gather's half overlaps nothing."""
     return transfer / 2 + max(transfer / 2 * _LAST_BUCKET, transfer / 2 - _OVERLAP * compute)
 
 
@@ -36,81 +47,122 @@ def transfer_behind(waited: float, compute: float) -> float:
 
 
 class Forecast(NamedTuple):
-    plan: Plan
+    plans: list[Plan]  # by node
     step_seconds: float
+    offload_seconds: float  # of those, on the slowest node
+    hub: LinkRates | None = None  # what the coordinator sends and receives, where it has a machine of its own
+
+    @property
+    def settings(self) -> Settings:
+        return self.plans[0].settings
+
+    @property
+    def fits(self) -> bool:
+        return all(estimates.fits(plan) and estimates.host_fits(plan) for plan in distinct(self.plans))
+
+    def seconds_to_match(self) -> float:
+        """Returns the time that it takes to get as far as one step of `dense` does."""
+        kind = EXCHANGES[self.settings.exchange]
+        return self.step_seconds * kind.steps_to_match(self.plans[0].sizes, self.settings.steps)
 
 
-def _compute_seconds(plan: Plan) -> float:
-    s, model, machine = plan.settings, plan.model, plan.machine
-    owners = plan.ranks if EXCHANGES[s.exchange].synchronous else plan.local_ranks
+def distinct(plans: list[Plan]) -> list[Plan]:
+    return list({plan.machine: plan for plan in plans}.values())
+
+
+def each_node(plans: list[Plan], change: Callable[[Plan], Plan]) -> list[Plan]:
+    """Changes each kind of node once, since there may be thousands of one kind."""
+    changed = {plan.machine: change(plan) for plan in distinct(plans)}
+    return [changed[plan.machine] for plan in plans]
+
+
+def _peak(plan: Plan) -> float:
+    return plan.machine.peak(plan.settings.precision) or 1
+
+
+def _rows(plans: list[Plan]) -> dict[Machine, int]:
+    """Returns the most rows that a rank of each kind of node takes in a step."""
+    s, ranks = plans[0].settings, [plan for plan in plans for _ in range(plan.local_ranks)]
+    counts = row_counts(tuple(_peak(plan) if s.share == AUTO else 1.0 for plan in ranks), s.batch_size)
+    return {plan.machine: rows for plan, rows in sorted(zip(ranks, counts, strict=True), key=lambda each: each[1])}
+
+
+def _compute_seconds(plan: Plan, rows: int) -> float:
+    s, model, sizes, cost = plan.settings, plan.model, plan.sizes, estimates.cost(plan)
+    owners = sizes.ranks if EXCHANGES[s.exchange].synchronous else sizes.of_one_node().ranks
     # Five steps of three products, each with the matrix's shorter side.
     matrix_flops = 5 * 5 * model.hidden_size * model.parameters_by_role[Role.HIDDEN] * load_rule(s.opt).matrix
-    flops = model.flops_per_token * s.seq_len * s.batch_size / plan.ranks + matrix_flops / owners
-    moved = 2 * estimates.cost(plan).state + model.parameters * (plan.grad_bytes + plan.weight_bytes)
-    return flops / (_MFU * (machine.peak(s.precision) or 1)) + moved / (
-        _BANDWIDTH_USE * (machine.memory_bandwidth or 1)
-    )
+    flops = plan.flops_per_token * s.seq_len * rows + matrix_flops / owners
+    moved = 2 * cost.state + model.parameters * (plan.grad_bytes + plan.weight_bytes)
+    seconds = flops / (MFU * _peak(plan)) + moved / (_BANDWIDTH_USE * (plan.machine.memory_bandwidth or 1))
+    return seconds + waiting(cost.in_node / _IN_NODE_RATE, seconds)
 
 
-def _forecast(plan: Plan, rate: float) -> Forecast:
-    plan = estimates.with_micro_batch(plan)
-    compute, synchronous = _compute_seconds(plan), EXCHANGES[plan.settings.exchange].synchronous
-    if not synchronous and not plan.settings.sync_every:
-        every = sync_every_for(LinkSpeed(rate * TCP_PAYLOAD, 0), plan.model.parameters, plan.nodes, compute)
-        plan = replace(plan, settings=replace(plan.settings, sync_every=every))
-    cost = estimates.cost(plan)
-    crossing = 8 * cost.between_nodes / (rate * TCP_PAYLOAD)
-    compute += waiting(cost.in_node / _IN_NODE_RATE, compute)
-    return Forecast(plan, compute + waiting(crossing, compute) if synchronous else max(compute, crossing))
+def _offload_seconds(plan: Plan) -> float:
+    """A round reads the shared and the master weights to encode them, and then reads and writes them for its step."""
+    footprint, outer = engine_class(plan.settings).footprint(plan), estimates.cost(plan).outer
+    streamed = [bool(plan.offloads("outer")), bool(plan.offloads("optimizer"))]
+    a_round = 3 * outer * sum(streamed) / plan.sizes.round_steps
+    rate = _MAPPED_RATE / plan.local_ranks if estimates.mapped_bytes(plan) else _OFFLOAD_RATE
+    on_host = plan.local_ranks * footprint.host_updates / _HOST_UPDATE_RATE
+    return (2 * footprint.mappable + a_round) / rate + footprint.host_traffic / _OFFLOAD_RATE + on_host
 
 
-def _command(given: Values, config: str | None, best: Forecast, rate: float) -> str:
-    plan, s = best.plan, best.plan.settings
-    replaced = {"link", "exchange", "node_rank", "master_addr"}
-    if EXCHANGES[s.exchange].synchronous:  # it refuses local's flags
-        replaced |= {*ROUND_SETTINGS, "min_nodes", "secret_file"}
-    values = {name: x for name, x in given.items() if name not in replaced}
-    values |= {"exchange": s.exchange} if plan.ranks > 1 else {}
-    values |= {} if EXCHANGES[s.exchange].synchronous or "sync_every" in given else {"link": f"{rate / 1e6:g}mbit"}
-    values |= {"node_rank": 0, "master_addr": given.get("master_addr", "ADDRESS_OF_NODE_0")} if plan.nodes > 1 else {}
-    words = ["eftdist", "pretrain", *(["--config", config] if config else [])]
-    for name, value in (values | {"resume": True}).items():
-        for each in value if isinstance(value, list) else [value]:
-            words += [flag(name if each else f"no_{name}")] if isinstance(each, bool) else [flag(name), str(each)]
-    return shlex.join(words)
+def _slowest(plans: list[Plan]) -> tuple[float, float]:
+    """Returns the slowest node's seconds a step, without the network, and how many of them offloading takes."""
+    rows, nodes = _rows(plans), distinct(plans)
+    offloading = map(_offload_seconds, nodes)
+    return max((_compute_seconds(each, rows[each.machine]) + x, x) for each, x in zip(nodes, offloading, strict=True))
 
 
-def show_forecast(plan: Plan, given: Values, config: str | None, reporter: Reporter) -> None:
-    """`given` is the flags, as they were typed."""
-    s = plan.settings
-    if plan.nodes > 1 and s.link in (None, AUTO):
-        raise BadInput("to plan for several nodes, give their link's rate, such as --link 1gbit")
-    rate = s.link if plan.nodes > 1 else float("inf")
-    forecasts = [_forecast(each, rate) for each in estimates.alternatives(plan)]
-    alone = _forecast(replace(forecasts[0].plan, nodes=1, ranks=plan.local_ranks), rate)  # under dense, the first
+def forecast(plans: list[Plan], link: LinkRates | None, *, has_hub: bool = False) -> Forecast:
+    """`link` is every node's. With `has_hub`, the coordinator is on a link of its own that keeps up; else on node 0."""
+    plans = each_node(plans, fitted)
+    s, parameters, nodes = plans[0].settings, plans[0].model.parameters, len(plans)
+    compute, offloading = _slowest(plans)
+    if link is None or nodes == 1:
+        return Forecast(plans, compute, offloading)
+    if EXCHANGES[s.exchange].synchronous:
+        crossing = 8 * max(map(estimates.node_bytes, distinct(plans))) / (min(link) * TCP_PAYLOAD)
+        return Forecast(plans, compute + waiting(crossing, compute), offloading)
+    rate = relayed_rate(link, nodes, hosts_coordinator=not has_hub)
+    every = s.sync_every or sync_every_for(LinkSpeed(rate, 0), parameters, 2, compute)
+    plans = each_node(plans, lambda plan: replace(plan, settings=replace(s, sync_every=every)))
+    compute, offloading = _slowest(plans)
+    bits = 8 * parameters * PACKED_BYTES / every  # of one node's messages, a step
+    seconds = max(compute, bits / rate)
+    incoming = nodes * bits / seconds / TCP_PAYLOAD
+    return Forecast(plans, seconds, offloading, LinkRates(incoming * downloads(nodes), incoming) if has_hub else None)
 
-    def gain(each: Forecast) -> float:
-        kind, every = EXCHANGES[each.plan.settings.exchange], each.plan.settings.sync_every or 0
-        return alone.step_seconds / each.step_seconds / (kind.steps_to_match + kind.rounds_lost * every / s.steps)
 
-    rows = []
-    for label, each in [("one node alone", alone)] * (plan.nodes > 1) + [("", each) for each in forecasts]:
-        own = each.plan.settings
-        label = label or own.exchange + (f", every {own.sync_every} steps" if own.sync_every else "")
-        memory = show_bytes(estimates.total_memory(each.plan)) + " (too much)" * (not estimates.fits(each.plan))
-        times = [f"{each.step_seconds:.3f}", f"{each.step_seconds * s.steps / 86_400:.2f}"]
-        rows.append([label, memory, *times, f"{alone.step_seconds / each.step_seconds:.2f}×", f"{gain(each):.2f}×"])
-    where = f"{counted(plan.nodes, 'node')} of {plan.local_ranks} × {plan.machine.name}"
-    where += f", at {show_bit_rate(rate)}" if plan.nodes > 1 else ""
-    header = ["exchange", "memory a rank", "s a step", "days", "against one node", "to the same loss"]
-    reporter.table(f"Estimates, not measurements, at {_MFU:.0%} of the GPU's peak: {where}", header, rows)
-    best = max((each for each in (alone, *forecasts) if estimates.fits(each.plan)), key=gain, default=None)
-    if not best:
-        reporter.note("None of these fits the GPU. Try a smaller model, or --engine deepspeed --zero-stage 3.")
-        return
-    if best is alone and plan.nodes > 1:
-        reporter.note("One node alone is the fastest here. A larger --batch-size gives more nodes more to do.")
-        given = {name: value for name, value in given.items() if name != "nodes"}
-    each_node = " on each node, with its own --node-rank" * (best.plan.nodes > 1)
-    reporter.note(f"Run this{each_node}:")
-    reporter.note(_command(given, config, best, rate))
+def alternatives(plans: list[Plan]) -> Iterator[list[Plan]]:
+    """Yields the run under its own exchange, and under each other that is worth a thought and that its engine can run.
+    Unequal nodes share the rows by their speeds, where the engine can."""
+    s, is_even = plans[0].settings, len({_peak(plan) for plan in distinct(plans)}) == 1
+    for name, kind in EXCHANGES.items():
+        if name != s.exchange and not (kind.pools and (kind.synchronous or len(plans) > 1)):
+            continue
+        own = (
+            replace(s, exchange=name, sync_every=None, min_nodes=None)
+            if kind.synchronous
+            else replace(s, exchange=name)
+        )
+        for share in [s.share] if is_even or s.share else [AUTO, None]:
+            with contextlib.suppress(BadInput):
+                settings = ENGINES[s.engine].complete(replace(own, share=share))
+                yield each_node(plans, partial(replace, settings=settings))
+                break
+
+
+def compare(plans: list[Plan], link: LinkRates | None) -> tuple[Forecast, list[Forecast]]:
+    """Returns the fastest node alone, under `dense`, and then all the nodes under each exchange."""
+    forecasts, needs_hub = [], bool(plans[0].settings.invite)
+    for each in alternatives(plans):
+        is_relayed = len(plans) > 1 and not EXCHANGES[each[0].settings.exchange].synchronous
+        hubs = [False] if not is_relayed else [True] if needs_hub else [False, True] if len(plans) > 2 else [False]
+        forecasts += [forecast(each, link, has_hub=has_hub) for has_hub in hubs]
+    dense = replace(forecasts[0].settings, share=None)
+    alone = [
+        forecast([replace(each, settings=dense, nodes=1, ranks=each.local_ranks)], None) for each in distinct(plans)
+    ]
+    return min(alone, key=lambda each: (not each.fits, each.step_seconds)), forecasts

@@ -22,7 +22,8 @@ from eftdist.launcher.placement import Placement, check_batch_fits, find_placeme
 from eftdist.launcher.rank import ExitStatus, Launch, Rank
 from eftdist.launcher.rendezvous import reserve_port
 from eftdist.launcher.supervisor import run_node
-from eftdist.plan import estimates
+from eftdist.plan import estimates, fitting
+from eftdist.plan.forecast import each_node
 from eftdist.reporter import Reporter
 from eftdist.train.job import Job, configure, make_job, planned_model
 from eftdist.train.loop import train
@@ -42,19 +43,28 @@ def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placeme
     settings = configure(Overrides(overrides.values | where), machine, placement.ranks, reporter)
     check_batch_fits(settings.batch_size, placement.world or placement.local_ranks + placement.nodes - 1)
     plan = Plan(settings, machine, planned_model(settings), placement.nodes, placement.ranks, placement.local_ranks)
-    return estimates.with_micro_batch(replace(plan, compiled=estimates.wants_compiling(plan)))
+    return fitting.fitted(replace(plan, compiled=estimates.wants_compiling(plan)))
 
 
-def dry_run(overrides: Overrides, gpu: str | None, reporter: Reporter) -> Plan:
-    """For this machine, or for one with the card `gpu`."""
-    machine = hardware.machine_with(gpu, overrides.values.get("nproc", 1)) if gpu else hardware.probe()
-    values = {"node_rank": 0, "master_addr": "127.0.0.1"} | overrides.values  # planning needs neither
-    plan = plan_run(overrides, machine, find_placement(values, machine.gpus), reporter)
+def dry_run(overrides: Overrides, gpu: str | None, reporter: Reporter) -> list[Plan]:
+    """Returns a plan for each node. They are all like this machine, or have the GPUs that `--gpu` lists."""
+    values: Values = (_WITH_AN_INVITE if "invite" in overrides.values else {}) | overrides.values
+    machines = hardware.machines_with(gpu, values.get("nproc", 1)) if gpu else [hardware.probe()]
+    where: Values = {"nodes": len(machines)} if len(machines) > 1 else {}
+    where |= {"node_rank": 0, "master_addr": "127.0.0.1"} | values  # planning needs neither
+    placement = find_placement(where, machines[0].gpus)
+    if len(machines) not in (1, placement.nodes):
+        raise BadInput(f"--gpu lists {len(machines)} nodes, and --nodes is {placement.nodes}")
+    if gpu and "nproc" in values and any(machine.gpus != values["nproc"] for machine in machines):
+        raise BadInput("give each node's number of GPUs in --gpu or in --nproc, not in both")
+    if len(machines) > 1:
+        placement = replace(placement, world=sum(machine.gpus for machine in machines))
+    # One precision must suit every node.
+    plan = plan_run(Overrides(values), min(machines, key=lambda machine: machine.bf16), placement, reporter)
+    plans = [replace(plan, machine=each, local_ranks=each.gpus if gpu else plan.local_ranks) for each in machines]
     for request in data_requests(plan.settings):
         describe_source(request, reporter)
-    estimates.show_plan(plan, reporter)
-    estimates.warn_of_limits(plan, reporter)
-    return plan
+    return each_node(plans * (placement.nodes // len(machines)), fitting.fitted)
 
 
 def _interrupt(number: int) -> None:
@@ -74,7 +84,7 @@ def _launch(job: Job, plan: Plan, placement: Placement, began: float, enrolment:
         job.machine,
         s.join_timeout,
         s.rank_timeout,
-        out_of_memory_hint=estimates.out_of_memory_hint(plan),
+        out_of_memory_hint=fitting.out_of_memory_hint(plan),
         deadline=began + (s.time_limit or math.inf),
         max_restarts=s.max_restarts,
     )
@@ -120,7 +130,8 @@ def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = Non
         resolve_address(placement.address)
         if placement.local_rank is None and placement.node == 0 and not uses_coordinator:
             reserve_port(placement).close()
-        estimates.warn_of_limits(plan, speaker)
+        fitting.check_offload_dir(plan)
+        fitting.warn_of_limits(plan, speaker)
         if uses_coordinator:
             return _run_through_coordinator(values, plan, placement, reporter, began)
         job = make_job(s, machine, plan.model, speaker)

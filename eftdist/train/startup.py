@@ -28,7 +28,7 @@ from eftdist.launcher.rank import Rank
 from eftdist.launcher.world import World
 from eftdist.models.shapes import model_label
 from eftdist.optim.fusion import can_compile
-from eftdist.plan import estimates
+from eftdist.plan import estimates, fitting
 from eftdist.reporter import Reporter
 from eftdist.train import joined
 from eftdist.train.batches import Batcher
@@ -90,8 +90,7 @@ def _plan(job: Job, world: World, is_member: bool) -> Plan:
     if is_member:  # this node is a world of its own, and takes those that are expected to be like it
         plan = replace(plan, nodes=job.settings.nodes or 1, ranks=(job.settings.nodes or 1) * world.size, shares=None)
     compiled = all(world.gather(estimates.wants_compiling(plan) and can_compile(torch.device(plan.device_type))))
-    plan = estimates.with_micro_batch(replace(plan, compiled=compiled))
-    return replace(plan, micro_batch=min(world.gather(plan.micro_batch)))
+    return fitting.fitted_together(replace(plan, compiled=compiled), world)
 
 
 def start_accelerator(plan: Plan, separate_disks: bool) -> Any:
@@ -171,6 +170,8 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
         f"{counted(s.steps, 'step')} of {s.batch_size} × {s.seq_len} tokens ({reuse}), "
         f"{counted(plan.micro_batch, 'row')} a pass, {estimates.compiling(plan)}."
     )
+    if savings := fitting.describe_savings(plan):
+        reporter.note(savings)
     for source, step in zip(sources, job.mixture.runs_out(), strict=True):
         if len(sources) > 1:
             reporter.note(f"{source.name} gives {source.share:.0%} of the rows ({_reuse(source)}).")

@@ -49,7 +49,7 @@ class OuterEngine(Engine):
         self.inner = backend(model, plan, world, accelerator, reporter, groups[index])
         self.device, self.lockstep = self.inner.device, self.inner.lockstep
         self._node = Node(Group(hosts, torch.device("cpu"), self.inner.meter), self._ranks_by_node[index])
-        state = OuterState(self.inner.local_weights(), plan.compiled, has_momentum=bool(s.outer_beta))
+        state = OuterState(self.inner.local_weights(), plan.compiled, bool(s.outer_beta), plan.offloads("outer"))
         self.loop = OuterLoop(state, self._node, index, s.fragments, s.sync_every or SYNC_EVERY)
 
         self._stopwatch = Stopwatch(self.seconds_waited)
@@ -109,7 +109,7 @@ class OuterEngine(Engine):
         leaders, copies = [ranks[0] for ranks in self._ranks_by_node], len(self._ranks_by_node) - 1
         if self._settings.link == AUTO:
             return measure_link(self._node.hosts, leaders), copies
-        return LinkSpeed(float(self._settings.link or 0) * TCP_PAYLOAD, 0.0), copies
+        return LinkSpeed(min(self._settings.link) * TCP_PAYLOAD, 0.0), copies
 
     def _fit_rounds_to_link(self, batch: Batch) -> None:
         loop, seconds = self.loop, min(self._world.gather(self.inner.time_passes(batch)))
@@ -223,7 +223,9 @@ class OuterEngine(Engine):
         return self.inner.weights()
 
     def save(self, folder: Path) -> dict[str, Tensor]:
-        return self.inner.save(folder) | {OUTER_PREFIX + name: x for name, x in self.loop.state_dict(in_place=True).items()}
+        return self.inner.save(folder) | {
+            OUTER_PREFIX + name: x for name, x in self.loop.state_dict(in_place=True).items()
+        }
 
     def load(self, saved: Checkpoint) -> None:
         saved = saved.of_one_node(self.loop.index)

@@ -22,6 +22,7 @@ from eftdist.models.batch import Batch
 from eftdist.net import protocol as p
 from eftdist.net.client import CoordinatorLink, Idle, SharedFragment
 from eftdist.net.invite import Invite
+from eftdist.outer.kind import relayed_rate
 from eftdist.outer.messages import Decision, Delivery, Seat, Status, as_tensor
 
 _NOTICE_SECONDS, _REMIND_SECONDS = 3, 30  # of a wait, before it is mentioned, and mentioned again
@@ -70,7 +71,10 @@ class MemberEngine(OuterEngine):
         self._validation: tuple[int, float] | None = None
 
     def _link_speed(self) -> tuple[LinkSpeed, int]:
-        return _FIRST_GUESS if self._settings.link in (AUTO, None) else super()._link_speed()[0], 1
+        s = self._settings
+        if s.link in (AUTO, None):
+            return _FIRST_GUESS, 1
+        return LinkSpeed(relayed_rate(s.link, self._plan.nodes, hosts_coordinator=not s.invite), 0.0), 1
 
     def _announce_fit(self, link: LinkSpeed, step_seconds: float) -> None:
         if link is not _FIRST_GUESS:
