@@ -2,6 +2,9 @@
 
 import json
 import math
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,43 +27,89 @@ class _WarningsOnly(Reporter):
 
 
 def export(run: Weights, out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]) -> None:
-    """Write a checkpoint's model as a transformers folder."""
-    from eftdist.checkpoint import format as checkpoints
+    """Write a model as a transformers folder, with a model card."""
+    from eftdist.checkpoint import export as exporting
 
-    terminal.say(f"Exported {checkpoints.export(run, out, View())} to {out}.")
+    terminal.say(f"Exported {exporting.export(run, out, View())} to {out}.")
 
 
-@with_settings(["data", "text_column", "seq_len", "pack", "eval_rows", "cache_dir"], show_defaults=False)
+def _show_losses(runs: list[Path], scores: list[dict[str, Any]]) -> None:
+    rows = [
+        [run, f"{each['loss']:.4f}", f"{each['perplexity']:.2f}", f"{each['bits_per_byte']:.4f}"]
+        + [f"{each[name]:,}" for name in ("rows", "tokens")]
+        for run, each in zip(runs, scores, strict=True)
+    ]
+    title = f"With --seq-len {scores[0]['seq_len']} and {'--pack' if scores[0]['pack'] else '--no-pack'}:"
+    terminal.show_table(["model", "loss", "perplexity", "bits a byte", "rows", "tokens"], rows, title)
+
+
+@with_settings(
+    ["data", "text_column", "chat_template", "seq_len", "pack", "eval_rows", "cache_dir"], show_defaults=False
+)
 def evaluate(
     flags: dict[str, Any],
-    run: Weights,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, checkpoints, transformers folders or hub ids.")
+    ],
+    tasks: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="Run lm-eval's tasks, such as hellaswag,arc_easy, or a ./folder of yours."),
+    ] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, metavar="N", help="With --tasks: solved examples.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="With --tasks: questions a task.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each model.")] = False,
 ) -> None:
-    """Score a model: loss, perplexity and bits a byte. Settings default to the run's own."""
-    values = parse(flags)
-    from eftdist import inference
+    """Score models side by side, on the same rows. Settings default to those of the first run among them."""
+    values, names = parse(flags), [name.strip() for name in (tasks or "").split(",") if name.strip()]
+    if not names and (tasks, num_fewshot, limit) != (None, None, None):
+        raise BadInput("name at least one task with --tasks, such as hellaswag")
+    from eftdist.inference import losses
+    from eftdist.inference.tasks import run_tasks
+    from eftdist.report.scores import score_table
 
-    with _WarningsOnly() if as_json else View() as view:
-        scores = inference.evaluate(run, values, view)
-    if as_json:
-        typer.echo(json.dumps({name: value if math.isfinite(value) else None for name, value in scores.items()}))
-        return
-    row = [f"{scores['loss']:.4f}", f"{scores['perplexity']:.2f}", f"{scores['bits_per_byte']:.4f}"]
-    header = ["model", "loss", "perplexity", "bits a byte", "rows", "tokens"]
-    terminal.show_table(header, [[run, *row, f"{scores['rows']:,}", f"{scores['tokens']:,}"]])
+    lines: list[dict[str, Any]] = [{"model": str(run)} for run in runs]
+    if values or not names:
+        with _WarningsOnly() if as_json else View() as view:
+            scores = losses.evaluate(runs, values, view)
+        for line, each in zip(lines, scores, strict=True):
+            line |= {name: value if math.isfinite(value) else None for name, value in each.items()}
+        if not as_json:
+            _show_losses(runs, scores)
+    if names:
+        with redirect_stdout(sys.stderr):  # lm-eval prints its progress
+            by_run = run_tasks(runs, names, num_fewshot, limit, _WarningsOnly())
+        lines = [line | {"tasks": own} for line, own in zip(lines, by_run, strict=True)]
+        if not as_json:
+            terminal.show_table(*score_table([(line["model"], line["tasks"]) for line in lines]))
+    for line in lines if as_json else ():
+        typer.echo(json.dumps(line))
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
 
 
 def generate(
     run: Weights,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    prompt: Annotated[str, typer.Option(help="The text to continue or, with --chat, the message to answer.")] = "",
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Answer through the chat template: --prompt, or else each line you type.")
+    ] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 100,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.8,
     seed: Annotated[int, typer.Option(min=0, max=2**40)] = 0,
 ) -> None:
-    """Continue a prompt."""
+    """Continue a prompt, or chat."""
     if not 0 <= temperature < math.inf:
         raise BadInput(f"--temperature must be 0 or more, not {temperature}")
-    from eftdist import inference
+    from eftdist.inference.generation import Generator
 
-    text = inference.generate(run, prompt, max_new_tokens, temperature, seed, _WarningsOnly())
-    typer.echo(printable(text, keep="\n\t"))
+    generator = Generator(run, max_new_tokens, temperature, seed, _WarningsOnly())
+    for text in generator.chat([prompt] if prompt else _typed_lines()) if chat else [generator.continued(prompt)]:
+        typer.echo(printable(text, keep="\n\t"))

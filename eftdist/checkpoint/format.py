@@ -1,25 +1,25 @@
 """Checkpoints on the disk: their names, their checksums, and getting a model out of one. See docs/formats.md."""
 
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from eftdist.data.tokenizer import TOKENIZER_FILES
 from eftdist.errors import BadInput
 from eftdist.models import hub
-from eftdist.models.side_files import GENERATION, TOKENIZER_FILES
+from eftdist.models.side_files import SIDE_FILES
 from eftdist.reporter import Reporter
-from eftdist.storage import NewerFormat, digest, file_digest, read_versioned, require_unused, write_json
+from eftdist.storage import NewerFormat, digest, file_digest, read_versioned, write_json
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial"
 # With these, every checkpoint is a transformers folder too.
 MODEL_FILES = ("config.json", "model.safetensors", *TOKENIZER_FILES)
-# A fork keeps the first. Where transformers wrote the folder, the others hold what we put in tokenizer_config.json.
-_OPTIONAL_FILES = (GENERATION, "chat_template.jinja", "special_tokens_map.json")
+# Where transformers wrote the folder, the last two hold what we put in tokenizer_config.json.
+OPTIONAL_FILES = (*(x for x in SIDE_FILES if x not in MODEL_FILES), "chat_template.jinja", "special_tokens_map.json")
 
 
 def step_folder(checkpoints: Path, step: int, suffix: str = "") -> Path:
@@ -91,7 +91,7 @@ def _unless_damaged() -> Iterator[None]:
 
 def _verify_model(checkpoint: Path) -> None:
     manifest = read_manifest(checkpoint)
-    verify(checkpoint, manifest, [*MODEL_FILES, *(name for name in _OPTIONAL_FILES if name in manifest["files"])])
+    verify(checkpoint, manifest, [*MODEL_FILES, *(name for name in OPTIONAL_FILES if name in manifest["files"])])
 
 
 def find_weights(path: Path, reporter: Reporter) -> Path:
@@ -114,17 +114,3 @@ def find_weights(path: Path, reporter: Reporter) -> Path:
         except BadInput as error:
             reporter.warn(f"{error}; trying the checkpoint before it")
     raise BadInput(f"{path} is not a run with a sound checkpoint, a checkpoint, a transformers folder or a hub id")
-
-
-def export(path: Path, out: Path, reporter: Reporter) -> Path:
-    """Gives the folder that was copied."""
-    source = find_weights(path, reporter)
-    require_unused(out)
-    if missing := [name for name in MODEL_FILES if not (source / name).is_file()]:
-        raise BadInput(f"{source} has no {missing[0]}, so eftdist did not write it")
-    draft = out.absolute().with_name(f".{out.absolute().name}{PARTIAL}")
-    draft.mkdir(parents=True, exist_ok=True)
-    for name in (*MODEL_FILES, *(name for name in _OPTIONAL_FILES if (source / name).is_file())):
-        shutil.copyfile(source / name, draft / name)
-    draft.replace(out.absolute())
-    return source

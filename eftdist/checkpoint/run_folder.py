@@ -1,6 +1,7 @@
 """A run's folder: its settings, metrics and summary. docs/formats.md describes it."""
 
 import fcntl
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,15 @@ import yaml
 
 from eftdist.checkpoint.format import newest_manifest, saved_steps
 from eftdist.checkpoint.metrics_log import Record, read_metrics
+from eftdist.checkpoint.model_card import CARD, write_card
 from eftdist.config.settings import FREE, MATH, Settings, names_where, parse
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
 from eftdist.storage import NewerFormat, read_versioned, write_json, write_text
 
 FORMAT_VERSION = 1
+TaskScore = dict[str, Any]  # one of lm-eval's figures, with the keys below
+_SCORE_IDENTITY = ("step", "task", "metric", "shots", "limit")
 _RESOLVED = {"model", "opt", "lr", "tokenizer", "exchange", "precision", "warmup"}  # in every run's config.yaml
 
 
@@ -38,6 +42,13 @@ def stored_values(mapping: dict[str, Any] | None, source: Path) -> dict[str, Any
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def holding(cls, weights: Path) -> "RunFolder | None":
+        """Finds the run whose final model or checkpoint this folder is."""
+        weights = weights.absolute()
+        run = cls(weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent)
+        return run if (weights == run.model or weights.parent == run.checkpoints) and run.summary() else None
 
     @property
     def config(self) -> Path:
@@ -78,6 +89,15 @@ class RunFolder:
         file.close()
         raise BadInput(f"another run is using {self.path}")
 
+    def was_abandoned(self) -> bool:
+        """Whether the run has a lock that no process holds."""
+        try:
+            with (self.path / ".lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        return True
+
     def stored_settings(self) -> dict[str, Any] | None:
         """Reads config.yaml or, if that is gone or damaged, the newest checkpoint's copy of it."""
         try:
@@ -108,6 +128,29 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION} | summary)
+        if self.finished() and not (self.model / CARD).exists():  # the card needs the final losses
+            self.write_card(self.model)
+
+    def write_card(self, folder: Path) -> None:
+        """Writes the card of the run's final model into `folder`."""
+        if settings := self.stored_settings():
+            write_card(folder, settings, self.summary()["step"], self.summary()["tokens"], self.metrics())
+
+    def scores(self) -> list[TaskScore]:
+        """Reads what `eval --tasks` has kept. A missing or damaged file counts as empty."""
+        try:
+            scores = read_versioned(self.path / "scores.json", FORMAT_VERSION)["scores"]
+            return [score for score in scores if score.keys() >= {*_SCORE_IDENTITY, "value", "stderr"}]
+        except NewerFormat:
+            raise
+        except (BadInput, FileNotFoundError, KeyError, TypeError, AttributeError):
+            return []
+
+    def add_scores(self, scores: list[TaskScore]) -> None:
+        """A score replaces an earlier one of the same step that was measured alike."""
+        finite = [score for score in scores if math.isfinite(score["value"] + (score["stderr"] or 0))]
+        latest = {tuple(score[key] for key in _SCORE_IDENTITY): score for score in self.scores() + finite}
+        write_json(self.path / "scores.json", {"format_version": FORMAT_VERSION, "scores": [*latest.values()]})
 
     def finished(self) -> bool:
         return self.summary().get("status") == "done" and self.model.is_dir()

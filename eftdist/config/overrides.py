@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from eftdist.config.settings import RULE_FILE, RULE_SETTINGS, Settings, flag, parse
+from eftdist.config.settings import AUTO, DATA_SETTINGS, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
 from eftdist.config_files import find_config, read_mapping
 from eftdist.data.cache import Request, is_prepared
+from eftdist.data.chat_template import find_template, with_template
 from eftdist.data.mixture import lowest_terms, rows_by_source
 from eftdist.data.sources import is_hub_id
 from eftdist.data.store import Store
-from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
+from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
 
 Values = dict[str, Any]
+_NODE_TOKENS = 2**16  # in a step of `--batch-size auto`
 _NAMES = {"data": ("c4", "builtin"), "tokenizer": ("t5", "bytes")}
 
 
@@ -58,6 +60,8 @@ def _absolute(values: Values) -> Values:
     for name in RULE_SETTINGS:
         if match := RULE_FILE.fullmatch(values.get(name, "")):
             values[name] = f"{Path(match[1]).expanduser().absolute()}:{match[2]}"
+    if "chat_template" in values:
+        values["chat_template"] = find_template(values["chat_template"])
     return values | ({"model": find_model(values["model"])} if "model" in values else {})
 
 
@@ -72,11 +76,19 @@ class Overrides:
         """`flags` are parsed, and win over the file."""
         from_file = read_config(config) if config else {}
         refuse_code_from_files(from_file, flags)
+        if config and not Path(config).is_file() and "fork_from" in flags:
+            from_file.pop("tokenizer", None)  # a built-in recipe's is for training from scratch
         return cls(_absolute(merge(from_file, flags)))
 
 
 def prepared_folder(data: str | list[str]) -> Path | None:
     return next((Path(name) for name in sources(data) if is_prepared(name)), None)
+
+
+def _fits(asked: Tokenizer, prepared: Tokenizer) -> bool:
+    """The folder's chat template may have added tokens."""
+    template = prepared.chat_template if isinstance(prepared.chat_template, str) else None
+    return asked.gives_same_ids(prepared) or with_template(asked, template).gives_same_ids(prepared)
 
 
 def with_prepared(values: Values) -> Values:
@@ -88,12 +100,21 @@ def with_prepared(values: Values) -> Values:
         if values.get(name, getattr(store, name)) != getattr(store, name):
             raise BadInput(f"{store.folder} was prepared with {flag(name)} {getattr(store, name)}, not {values[name]}")
     asked = values.get("tokenizer", store.tokenizer)
-    if asked != store.tokenizer and load_tokenizer(asked).identity() != saved_tokenizer(store.folder).identity():
+    if asked != store.tokenizer and not _fits(load_tokenizer(asked), saved_tokenizer(store.folder)):
         raise BadInput(f"{store.folder} was prepared with the tokenizer {store.tokenizer}, not {asked}")
     return values | {"seq_len": store.seq_len, "pack": store.pack, "tokenizer": store.tokenizer}
 
 
+def auto_batch_size(values: Values, on_gpus: bool = True, ranks: int = 1) -> int:
+    """Chooses `--batch-size auto`. Nodes with different GPUs must agree, so with several only their number counts."""
+    nodes = values.get("nodes") or 1
+    tokens = _NODE_TOKENS * (nodes if nodes > 1 else max(1, ranks // 2)) // (1 if on_gpus else 8)
+    return max(tokens // values.get("seq_len", Settings.seq_len), ranks if nodes == 1 else nodes)
+
+
 def as_settings(values: Values) -> Settings:
+    if values.get("batch_size") == AUTO:
+        values = values | {"batch_size": auto_batch_size(values)}
     settings = Settings(**values)
     if settings.tokens:
         settings = replace(settings, steps=math.ceil(settings.tokens / (settings.batch_size * settings.seq_len)))
@@ -107,7 +128,7 @@ def data_settings(config: str | None, flags: Values) -> Settings:
 
 def data_requests(s: Settings) -> list[Request]:
     """Makes a request for each source. `--val-data` replaces the validation rows of all."""
-    names = ("val_data", "text_column", "tokenizer", "seq_len", "pack", "cache_dir", "txt_documents", "reading")
+    names = [name for name in DATA_SETTINGS if name not in ("data", "mix")]
     common, data = {name: getattr(s, name) for name in names}, sources(s.data)
     rows = rows_by_source(lowest_terms(s.mix, len(data)), s.steps * s.batch_size)
     return [

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from eftdist.config.exchanges import EXCHANGES, choose_exchange
-from eftdist.config.overrides import Values, as_settings, sources, with_prepared
+from eftdist.config.overrides import Values, as_settings, auto_batch_size, sources, with_prepared
 from eftdist.config.paper import default_lr
 from eftdist.config.rule_files import load_rule
+from eftdist.config.schedule import last_step_at_peak
 from eftdist.config.settings import AUTO, ROUND_SETTINGS, Settings, flag
 from eftdist.data.mixture import lowest_terms
 from eftdist.errors import BadInput
@@ -96,7 +97,10 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
 
 def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
     """`ranks` is the world size for which `--exchange auto` chooses."""
-    settings = as_settings(with_prepared(values))
+    values = with_prepared(values)
+    if values.get("batch_size") == AUTO:
+        values = values | {"batch_size": auto_batch_size(values, machine.gpus > 0, ranks)}
+    settings = as_settings(values)
     warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
     precision = settings.precision or ("bf16" if machine.bf16 else "fp32")
     if machine.gpus and precision != "fp32" and not machine.bf16:
@@ -113,6 +117,8 @@ def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) ->
     mix = [float(weight) for weight in weights] if len(weights) > 1 else None
     settings = replace(settings, mix=mix, document_attention=settings.document_attention or None)
     settings = _with_rest(replace(settings, warmup=warmup, precision=precision))
+    if settings.schedule == "wsd" and "eval_at" not in values:  # a longer run can branch from that checkpoint
+        settings = replace(settings, eval_at=sorted({*settings.eval_at, last_step_at_peak(settings)} - {0}))
     settings = _with_rounds(_with_rules(settings, ranks, reporter), ranks)
     if (settings.min_lr or 0) > settings.lr:
         raise BadInput(f"--min-lr {settings.min_lr:g} is above the peak rate, {settings.lr:g}")

@@ -24,6 +24,7 @@ DATA_SETTINGS = (
     "val_data",
     "text_column",
     "tokenizer",
+    "chat_template",
     "seq_len",
     "pack",
     "txt_documents",
@@ -177,7 +178,7 @@ class Settings:
     data: Any = _main("c4", _sources, FREE, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
     out: str = _main(None, _text, CALL, "DIR", "The folder for checkpoints, metrics and the final model; runs/MODEL-OPT by default.")
     steps: int = _main(30_000, _count(1), MATH, "N", "The number of optimizer steps.")
-    batch_size: int = _main(16, _count(1, 2**20), MATH, "ROWS", "The global batch: rows in one step, over all GPUs and nodes.")
+    batch_size: int = _main(16, _or_auto(_count(1, 2**20)), MATH, "ROWS|auto", "The global batch: rows in one step, over all GPUs and nodes. auto follows their number.")
     seq_len: int = _main(256, _count(2, MAX_SEQ_LEN), MATH, "N", "The sequence length: tokens in each row of a batch.")
     lr: float = _main(None, _positive(parse_number), MATH, "X", "The peak learning rate; by default it follows the model and the optimizer.")
     resume: bool = _main(False, parse_switch, CALL, "", "Resume the run in --out, or start it if there is none.")
@@ -186,11 +187,12 @@ class Settings:
     # `data` and most of these are FREE, since a resumed run compares the rows' fingerprint and not their names.
     mix: list[float] | None = _data(None, _weights, MATH, "A,B", "How often rows come from each --data, such as 3,1; equally by default.")
     val_data: str | None = _data(None, _text, FREE, "PATH", "Files to validate on, in place of the source's own validation data.")
-    text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text.")
+    text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text. Chat data is found without it.")
     tokenizer: str = _data("t5", _text, FREE, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id.")
+    chat_template: str | None = _data(None, _text, FREE, "NAME|FILE", "The template for chat data, if not the tokenizer's own: chatml, llama3, gemma or a Jinja file.")
     pack: bool = _data(False, parse_switch, MATH, "", "Fill each row with documents end to end, in place of one cut or padded document a row.")
     txt_documents: str = _data("line", _choice("kind of document", "line", "paragraph", "file"), FREE, "NAME", "What counts as a document in a .txt file: each line, each paragraph, or the file.")
-    reading: int = _data(2, _count(1, 2), FREE, "N", UNLISTED)  # 1: choose and read files as the first release did, for its runs
+    reading: int = _data(3, _count(1, 3), FREE, "N", UNLISTED)  # READING in data/sources.py; lower in the runs of earlier releases
     cache_dir: str | None = _data(None, _text, FREE, "DIR", "Where tokenized data is cached; ~/.cache/eftdist by default.")
 
     tokens: int | None = _run(None, _count(1, 2**62), CALL, "N", "Train on this many tokens, such as 7B, in place of --steps. Padding counts.")

@@ -4,18 +4,21 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
 
 from eftdist.data import hub
+from eftdist.data.chat_template import with_template
+from eftdist.data.coverage import warn_of_lost_text
 from eftdist.data.documents import Document
+from eftdist.data.encoding import Encoder
 from eftdist.data.local.files import file_stat
 from eftdist.data.sources import READING, Part, Source, find_source
-from eftdist.data.store import FORMAT_VERSION, MANIFEST, Appender, Store, StoredSplit, discard
-from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer, tokenizer_files
+from eftdist.data.store import MANIFEST, Appender, Store, StoredSplit, discard
+from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput, gist
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat, digest, file_digest, require_unused
@@ -39,7 +42,8 @@ class Request:
     train_rows: int
     val_rows: int
     txt_documents: str = "line"
-    reading: int = READING  # 1 for a run that the first release began
+    reading: int = READING  # lower for a run that an earlier release began
+    chat_template: str | None = None  # in place of the tokenizer's own
 
 
 def is_prepared(data: str) -> bool:
@@ -94,9 +98,9 @@ def _unread(split: StoredSplit, parts: list[Part], held_out: bool | None, vocabu
         split.part, split.read_in_part = split.part + 1, 0
 
 
-def _grow(store: Store, name: str, rows: int, parts: list[Part], tokenizer: Tokenizer, reporter: Reporter) -> None:
+def _grow(store: Store, name: str, rows: int, parts: list[Part], encoder: Encoder, reporter: Reporter) -> None:
     split, task = store.splits[name], f"Tokenizing {name} rows"
-    unread = _unread(split, parts, name == "validation" if store.held_out else None, tokenizer.size)
+    unread = _unread(split, parts, name == "validation" if store.held_out else None, encoder.tokenizer.size)
     with closing(Appender(store, name)) as appender:
         committed = time.monotonic()
         while not store.covers(name, rows):
@@ -109,21 +113,11 @@ def _grow(store: Store, name: str, rows: int, parts: list[Part], tokenizer: Toke
                     break
             else:
                 split.complete = True
-            # A document of one token has nothing to predict.
-            appender.append(
-                [ids for ids in tokenizer.encode(batch, None if store.pack else store.seq_len) if len(ids) > 1]
-            )
+            appender.append(*encoder.encode(batch, store, split))
             if time.monotonic() - committed > _COMMIT_SECONDS or store.covers(name, rows):
                 appender.commit()
                 committed = time.monotonic()
     reporter.progress(task, store.rows(name), store.rows(name))
-
-
-def _holds(folder: Path, tokenizer: Tokenizer) -> bool:
-    try:
-        return tokenizer_files(folder) == tokenizer.files()
-    except FileNotFoundError:
-        return False
 
 
 @contextmanager
@@ -172,6 +166,14 @@ class Prepared:
             raise BadInput(f"{request.data} holds its own validation rows; give --val-data to `eftdist prepare`")
         self.tokenizer = saved_tokenizer(self._store.folder)
         self.seq_len, self.pack = self._store.seq_len, self._store.pack
+        asked = with_template(self.tokenizer, request.chat_template)
+        other_chats = self._store.chat_template and asked.chat_template != self.tokenizer.chat_template
+        if other_chats or asked.size > self.tokenizer.size:
+            raise BadInput(f"{request.data} was not prepared with this --chat-template; give it to `eftdist prepare`")
+        self.tokenizer = asked
+
+    def has_line_breaks(self) -> bool:
+        return False  # it was warned of when the folder was prepared
 
     def can_cover(self, train_rows: int) -> bool:
         return self._store.covers("train", train_rows)
@@ -196,10 +198,18 @@ class Cached:
     def __init__(self, request: Request, reporter: Reporter, out: Path | None = None) -> None:
         self.request, self._reporter, self._out = request, reporter, out
         self._source = _find(request, reporter)
-        self.tokenizer = load_tokenizer(request.tokenizer, reporter)
+        self.tokenizer = with_template(load_tokenizer(request.tokenizer, reporter), request.chat_template)
+        self._encoder = Encoder(self.tokenizer, request.reading)
         self.seq_len, self.pack = request.seq_len, request.pack
-        row_format = [request.text_column, request.seq_len, request.pack]
-        self._key = digest([FORMAT_VERSION, self._source.identity, self.tokenizer.identity(), row_format])
+        row_format = [request.text_column, request.seq_len, request.pack, *self._encoder.options]
+        self.key = digest([1, self._source.identity, self.tokenizer.identity(), row_format])
+
+    def has_line_breaks(self) -> bool:
+        """Looks at the first documents of local files. A hub is not asked, since a warm run needs no network."""
+        for part in (self._source.train or self._source.validation)[:1]:
+            with suppress(BadInput):  # a fault past the rows that the run needs is not the run's concern
+                return any(isinstance(text, str) and "\n" in text.strip() for text in islice(part.documents(), 20))
+        return False
 
     def can_cover(self, train_rows: int) -> bool:
         return True
@@ -213,7 +223,7 @@ class Cached:
         wanted = {"validation": request.val_rows, "train": train_rows}
         try:
             # Sources with the same sizes and first megabyte may still differ further in; each gets the next folder.
-            folders = [out] if out else (cache / f"{self._key}-{attempt}" for attempt in count())
+            folders = [out] if out else (cache / f"{self.key}-{attempt}" for attempt in count())
             store = next(filter(None, (self._fill(folder, wanted) for folder in folders)), None)
         except OSError as error:
             raise BadInput(
@@ -225,17 +235,24 @@ class Cached:
                 f"{out} was prepared from other data, with other settings, or by a release that read these files by "
                 "other rules. Choose another --out."
             )
-        if not store.rows("validation"):
-            raise BadInput(f"{request.val_data or request.data} has no text to validate on")
+        self._refuse_if_empty(store, train_rows)
+        return store
+
+    def _refuse_if_empty(self, store: Store, train_rows: int) -> None:
+        request, split = self.request, store.splits["validation"]
+        hint = ". Chats count only if the assistant answers within --seq-len." * bool(store.chat_template)
+        # Packed rows may all end before the first answer.
+        prompts_only = split.masked and store.arrays("validation")[2][1 : request.val_rows * store.seq_len].all()
+        if not store.rows("validation") or prompts_only:
+            raise BadInput(f"{request.val_data or request.data} has no text to validate on{hint}")
         if train_rows and not store.rows("train"):
             held_out = ", once a document is held out for validation" if store.held_out else ""
-            raise BadInput(f"{request.data} has no text to train on{held_out}")
-        return store
+            raise BadInput(f"{request.data} has no text to train on{held_out}{hint}")
 
     def _new(self, folder: Path, revision: str | None = None) -> Store:
         discard(folder)
         request, dtype = self.request, "<u2" if self.tokenizer.size <= 2**16 else "<u4"
-        return Store(folder, self._key, request.tokenizer, request.data, self.seq_len, self.pack, dtype, revision)
+        return Store(folder, self.key, request.tokenizer, request.data, self.seq_len, self.pack, dtype, revision)
 
     def _open(self, folder: Path, wanted: dict[str, int]) -> Store | None:
         """Gives None if the folder holds another source. Damaged tokens are made again, from the same revision."""
@@ -246,14 +263,16 @@ class Cached:
             store = Store.open(folder)
             if not any(split.documents for split in store.splits.values()):
                 return self._new(folder)
-            if store.key == self._key:
+            if store.key == self.key:
                 store.check({name: store.rows(name) for name in wanted} if self._out else wanted)
         except BadInput as error:
             if isinstance(error, NewerFormat) or (self._out and store is None):  # not known to be of this source
                 raise
             self._reporter.warn(f"the tokens in {folder} are damaged, so they are being made again")
             return self._new(folder, store.revision if store else None)
-        return store if store.key == self._key and _still_current(store, self._source) else None
+        # The template is no part of the key, since only reading a source shows whether it holds chats.
+        same = store.key == self.key and store.chat_template in (None, self._encoder.template_hash)
+        return store if same and _still_current(store, self._source) else None
 
     def _parts(self, store: Store) -> tuple[list[Part], list[Part]]:
         source = self._source
@@ -269,7 +288,7 @@ class Cached:
             store = self._open(folder, wanted)
             if store is None:
                 return None
-            if not _holds(folder, self.tokenizer):
+            if not self.tokenizer.is_saved_in(folder):
                 self.tokenizer.save(folder)
             if short := [name for name, rows in wanted.items() if not store.covers(name, rows)]:
                 train, validation = self._parts(store)
@@ -278,14 +297,19 @@ class Cached:
                     self._reporter.note(f"Validating on every {HOLD_OUT_EVERY}th document, which is not trained on.")
                 for name in short:
                     parts = train if name == "train" else validation or train
-                    _grow(store, name, wanted[name], parts, self.tokenizer, self._reporter)
+                    _grow(store, name, wanted[name], parts, self._encoder, self._reporter)
             return store
 
 
 def open_corpus(request: Request, reporter: Reporter, out: Path | None = None) -> Prepared | Cached:
     """Does the quick part of `prepare`, for a caller that checks several sources before it tokenizes any."""
     if not is_prepared(request.data):
-        return Cached(request, reporter, out)
+        corpus = Cached(request, reporter, out)
+        if out and (out / MANIFEST).exists() and (key := Store.open(out).key) != corpus.key:
+            with suppress(BadInput):  # a folder that the last release began is extended by that release's rules
+                earlier = Cached(replace(request, reading=2), Reporter(), out)
+                return Cached(earlier.request, reporter, out) if earlier.key == key else corpus
+        return corpus
     if out and out.resolve() != Path(request.data).resolve():
         raise BadInput(f"{request.data} is prepared already; copy the folder")
     return Prepared(request)
@@ -293,4 +317,7 @@ def open_corpus(request: Request, reporter: Reporter, out: Path | None = None) -
 
 def prepare(request: Request, reporter: Reporter, out: Path | None = None) -> Store:
     """Gives a checked store with the rows asked for, or all that the source has. It is in `out`, or in the cache."""
-    return open_corpus(request, reporter, out).store(request.train_rows)
+    corpus = open_corpus(request, reporter, out)
+    store = corpus.store(request.train_rows)
+    warn_of_lost_text(request.data, store, corpus.tokenizer, corpus.has_line_breaks, reporter)
+    return store

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
-Document = str | list[int]  # text, or the ids of text that was tokenized elsewhere
+from eftdist.data.chat_rows import Chat, chat_columns, read_chat
+
+Document = str | list[int] | Chat  # text, the ids of text that was tokenized elsewhere, or a conversation
 
 MAX_DOCUMENT = 2**24  # characters or ids
 TOO_LONG = f"a document is longer than the limit of {MAX_DOCUMENT:,} characters"
@@ -29,9 +31,21 @@ def find_column(columns: Sequence[str], wanted: str) -> str:
     return matches[0]
 
 
+def chat_columns_instead(columns: Sequence[str], wanted: str) -> list[str]:
+    """Chat data is recognized by its columns, if the default text column is not among them."""
+    return chat_columns(columns) if wanted == "text" and not matching_columns(columns, wanted) else []
+
+
+def _chat(row: Mapping[str, Any], column: str) -> Chat | None:
+    chat = read_chat(row, column)
+    if chat is not None and len(chat) > MAX_DOCUMENT:
+        raise ValueError(TOO_LONG)
+    return chat
+
+
 def _ids(values: list[Any], mask: object) -> list[int]:
     if set(map(type, values)) - {int}:
-        raise ValueError("the text is a list, and not one of token ids")
+        raise ValueError("the text is a list, and not one of token ids or of messages")
     if mask is None:
         return values
     if not isinstance(mask, list) or len(mask) != len(values):
@@ -43,7 +57,12 @@ def document(row: object, column: str) -> Document | None:
     """Gives the document in a row or a bare value, or None if it has nothing to train on."""
     value, mask = row, None
     if isinstance(row, Mapping):
-        value, mask = row[column if column in row else find_column(list(row), column)], row.get(MASK)
+        if column not in row and (found := chat_columns_instead(list(row), column)):
+            return _chat(row, found[0])
+        column = column if column in row else find_column(list(row), column)
+        value, mask = row[column], row.get(MASK)
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            return _chat(row, column)
     if value is None:
         return None
     if not isinstance(value, str | list):

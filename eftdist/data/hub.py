@@ -139,7 +139,7 @@ def _texts(shard: Any, name: str, column: str) -> Iterator[Document]:
             text = document(row, column)
         except ValueError as error:
             raise BadInput(f"{name}: {error}") from error
-        if text:
+        if text is not None:
             yield text
 
 

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from eftdist.data.cache import Cached, Prepared, Request, open_corpus
+from eftdist.data.coverage import warn_of_lost_text
 from eftdist.data.position import Position, Trail
 from eftdist.data.rows import Rows, shuffled
 from eftdist.data.store import Store
+from eftdist.data.tokenizer import Tokenizer
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.units import counted
@@ -78,8 +80,16 @@ class Ingredient:
 class Mixture:
     """Has the interface of `Rows`, for several sources. An index counts through their rows, laid end to end."""
 
-    def __init__(self, ingredients: list[Ingredient], start: Position, steps: int, batch_size: int, seed: int) -> None:
-        self.ingredients, self.seq_len = ingredients, start.seq_len
+    def __init__(
+        self,
+        ingredients: list[Ingredient],
+        tokenizer: Tokenizer,
+        start: Position,
+        steps: int,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self.ingredients, self.tokenizer, self.seq_len = ingredients, tokenizer, start.seq_len
         self._start, self._steps, self._batch_size, self._seed = start, steps, batch_size, seed
         self._firsts = np.cumsum([0, *(each.train.count for each in ingredients)])
         self.count = int(self._firsts[-1])
@@ -119,6 +129,9 @@ class Mixture:
         ids, lengths = self._gather(indices, Rows.take)
         return ids, lengths
 
+    def predicted(self, indices: np.ndarray) -> np.ndarray:
+        return self._gather(indices, lambda rows, own: [rows.predicted(own)])[0]
+
     def document_numbers(self, indices: np.ndarray) -> np.ndarray:
         return self._gather(indices, lambda rows, own: [rows.document_numbers(own)])[0]
 
@@ -156,7 +169,7 @@ def _check_alike(corpora: list[Corpus], parent: Position | None) -> None:
         both = f"{first.request.data} and {other.request.data}"
         if _row_format(other) != _row_format(first):
             raise BadInput(f"cannot mix {both}: one has rows of {_row_format(first)}, and one of {_row_format(other)}")
-        if other.tokenizer.identity() != first.tokenizer.identity():
+        if not other.tokenizer.gives_same_ids(first.tokenizer):
             raise BadInput(f"cannot mix {both}: they have different tokenizers. Prepare them with one --tokenizer.")
     if parent and _row_format(parent) != _row_format(first):
         raise BadInput(
@@ -199,6 +212,17 @@ def _check_distinct(ingredients: list[Ingredient]) -> None:
             raise BadInput(f"{one.name} and {other.name} are the same source. Name it once, and weigh it with --mix.")
 
 
+def _tokenizer(corpora: list[Corpus], ingredients: list[Ingredient]) -> Tokenizer:
+    """Gives the first source's tokenizer, with the template that the chats were tokenized with."""
+    chats = [corpus for corpus, each in zip(corpora, ingredients, strict=True) if each.store.chat_template]
+    for other in chats[1:]:
+        if other.tokenizer.chat_template != chats[0].tokenizer.chat_template:
+            raise BadInput(
+                f"cannot mix {chats[0].request.data} and {other.request.data}: they have different chat templates"
+            )
+    return replace(corpora[0].tokenizer, settings=(chats or corpora)[0].tokenizer.settings)
+
+
 def prepare_mixture(
     requests: Sequence[Request],
     weights: Sequence[float] | None,
@@ -229,8 +253,9 @@ def prepare_mixture(
     ingredients = []
     for corpus, trail, share, rows in zip(corpora, trails, shares, _taken(start, steps, batch_size), strict=True):
         store, trail = _extended(corpus, trail, rows, seed)
+        warn_of_lost_text(corpus.request.data, store, corpus.tokenizer, corpus.has_line_breaks, reporter)
         train, validation = Rows(store, "train", trail.end), Rows(store, "validation", corpus.request.val_rows)
         ingredients.append(Ingredient(corpus.request.data, store, train, validation, trail, share / sum(shares), rows))
     _check_distinct(ingredients)
     start = replace(start, trails=[each.trail for each in ingredients] + unused)
-    return Mixture(ingredients, start, steps, batch_size, seed)
+    return Mixture(ingredients, _tokenizer(corpora, ingredients), start, steps, batch_size, seed)

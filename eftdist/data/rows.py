@@ -39,7 +39,8 @@ class Rows:
 
     def __init__(self, store: Store, name: str, count: int) -> None:
         self.count, self.seq_len, self._pack = min(count, store.rows(name)), store.seq_len, store.pack
-        self._ends, self._tokens = store.arrays(name)
+        self._ends, self._tokens, *ignored = store.arrays(name)
+        self._ignored = ignored[0] if ignored else None
         self._made_from = (store, name, self.count)
 
     def __reduce__(self) -> tuple[type["Rows"], tuple[Store, str, int]]:
@@ -68,6 +69,23 @@ class Rows:
             row[:length] = self._tokens[start : start + length]
         return ids, lengths
 
+    def predicted(self, indices: np.ndarray) -> np.ndarray:
+        """Marks the tokens that count in the loss, as [rows, seq_len]. Nothing comes before a row's first token to
+        predict it from, and of a chat only the assistant's turns count."""
+        starts, lengths = self.spans(indices)
+        marks = np.arange(self.seq_len) < lengths[:, None]
+        if self._ignored is not None:
+            for row, start, length in zip(marks, starts, lengths, strict=True):
+                row[:length] = ~self._ignored[start : start + length]
+        marks[:, 0] = False
+        return marks
+
+    def uses_ids_from(self, first: int) -> bool:
+        return int(self._tokens[: self._last_token()].max()) >= first
+
+    def _last_token(self) -> int:
+        return int(np.add(*self.spans(np.array([self.count - 1])))[0])
+
     def document_numbers(self, indices: np.ndarray) -> np.ndarray:
         """Numbers each position's document within its row, from 0, as [rows, seq_len]. Padding counts as one more."""
         starts, lengths = self.spans(indices)
@@ -77,8 +95,7 @@ class Rows:
 
     def _documents(self, longest: int) -> "_Documents":
         """Gives the documents that the rows are made of, each cut to `longest` tokens."""
-        last_token = int(np.add(*self.spans(np.array([self.count - 1])))[0])
-        ends = np.asarray(self._ends[: np.searchsorted(self._ends, last_token) + 1])
+        ends = np.asarray(self._ends[: np.searchsorted(self._ends, self._last_token()) + 1])
         starts = np.concatenate([[0], ends[:-1]])
         first = last = np.arange(len(ends))
         if self._pack:

@@ -19,7 +19,9 @@ from eftdist.errors import BadInput, unknown
 from eftdist.reporter import Reporter
 from eftdist.storage import digest
 
-READING = 2  # the version of the rules by which local files are chosen and read
+# The version of the rules by which files are chosen, read and tokenized. A run keeps the one that it began with.
+# 2 chooses files by their layout; 3 takes a corpus of readmes, and gives a text one start token at most.
+READING = 3
 _HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*(:[\w.-]+)?")
 
 
@@ -69,7 +71,7 @@ def _reading_options(file: File, txt_documents: str, reading: int) -> list[Any]:
     suffix = suffix_of(file)
     options: list[Any] = [file.member.filename] if file.member else []
     if reading > 1 and suffix in (".csv", ".tsv"):
-        options.append(reading)
+        options.append(2)
     if reading > 1 and suffix == ".txt" and txt_documents != "line":
         options.append(txt_documents)
     return options
@@ -113,13 +115,13 @@ def find_source(
     """Without `for_training`, local files are all for validation, unless they are laid out in splits."""
     if txt_documents not in TXT_DOCUMENTS:
         raise unknown("--txt-documents", txt_documents, TXT_DOCUMENTS)
-    if reading not in (1, READING):
+    if not 1 <= reading <= READING:
         raise BadInput(f"this release cannot read files by the rules of version {reading}. Upgrade eftdist.")
     local = data not in ("builtin", "c4") and not is_hub_id(data)
     if local and re.fullmatch(r"[\w-]+", data) and not Path(data).exists():
         raise unknown("data source or path", data, ["c4", "builtin"])
     paths = (None, val_data) if not local else (data, val_data) if for_training else (None, data)
-    choices = first_release.choose_files(*paths) if reading == 1 else choose_files(*paths)
+    choices = first_release.choose_files(*paths) if reading == 1 else choose_files(paths[0], paths[1], reading)
     report_choices(choices, reporter)
     files = [[choice.file for choice in choices if choice.role == role] for role in ("train", "validation")]
     if reading > 1 and txt_documents == "line":

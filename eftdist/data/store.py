@@ -6,7 +6,7 @@ The manifest says how much of each split's files is good. Anything past that was
 import os
 import zlib
 from dataclasses import asdict, dataclass, field
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ import numpy as np
 from eftdist.errors import BadInput
 from eftdist.storage import read_versioned, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a store that holds chats. One of text alone is still written as 1, for earlier releases.
 MANIFEST = "tokens.json"
 _END = np.dtype("<i8")
+_CHAT_FIELDS = ("chat_template", "masked", "chats_unanswered", "chats_cut")
 
 
 def _damaged(path: Path) -> BadInput:
@@ -35,8 +36,12 @@ class StoredSplit:
     part: int = 0
     read_in_part: int = 0
     read: int = 0
-    segments: list[list[int]] = field(default_factory=list)  # documents, tokens and both files' CRC-32 at each commit
+    segments: list[list[int]] = field(default_factory=list)  # documents, tokens and each file's CRC-32 at each commit
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part: the local file's hash and stat
+    masked: bool = False  # it holds a chat, and so has a third file, of the tokens that the loss ignores
+    # The chats that were left out: those with no assistant turn, and those cut before it.
+    chats_unanswered: int = 0
+    chats_cut: int = 0
 
 
 @dataclass
@@ -50,6 +55,7 @@ class Store:
     dtype: str
     revision: str | None = None  # for a hub's data set: the revision that the cache began with, and keeps to
     held_out: bool = False  # validation documents come out of the training parts
+    chat_template: str | None = None  # a hash of the template, once a chat has been read
     splits: dict[str, StoredSplit] = field(
         default_factory=lambda: {"train": StoredSplit(), "validation": StoredSplit()}
     )
@@ -74,8 +80,11 @@ class Store:
         return store
 
     def save(self) -> None:
-        manifest = {"format_version": FORMAT_VERSION} | asdict(self)
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION if self.chat_template else 1} | asdict(self)
         del manifest["folder"]
+        for part in () if self.chat_template else (manifest, *manifest["splits"].values()):
+            for name in _CHAT_FIELDS:
+                part.pop(name, None)
         write_json(self.folder / MANIFEST, manifest)
 
     def rows(self, name: str) -> int:
@@ -91,10 +100,12 @@ class Store:
     def _files(self, name: str) -> list[tuple[Path, np.dtype, int]]:
         split = self.splits[name]
         ends, tokens = self.folder / f"{name}.ends", self.folder / f"{name}.tokens"
-        return [(ends, _END, split.documents), (tokens, np.dtype(self.dtype), split.tokens)]
+        files = [(ends, _END, split.documents), (tokens, np.dtype(self.dtype), split.tokens)]
+        return files + [(self.folder / f"{name}.ignored", np.dtype(bool), split.tokens)] * split.masked
 
     def arrays(self, name: str) -> list[np.ndarray]:
-        """Gives each document's end, and the tokens. They are memory-mapped, so deleting the files does no harm."""
+        """Gives each document's end, the tokens and, for chats, which tokens the loss ignores. They are
+        memory-mapped, so deleting the files does no harm."""
         arrays: list[np.ndarray] = []
         for path, dtype, count in self._files(name):
             if count and (not path.exists() or path.stat().st_size < count * dtype.itemsize):
@@ -104,26 +115,33 @@ class Store:
 
     def checksum(self, name: str, rows: int) -> str:
         """Checks what the first `rows` rows are made of, and gives a fingerprint of just that."""
-        ends = self.arrays(name)[0]
+        ends, _, *ignored = self.arrays(name)
         if self.pack:
             tokens = min(rows * self.seq_len, self.splits[name].tokens)
             documents = min(int(np.searchsorted(ends, tokens)) + 1, len(ends)) if rows else 0
         else:
             documents, tokens = rows, int(ends[rows - 1]) if rows else 0
         crcs = [self._checked_crc(name, index, used) for index, used in enumerate((documents, tokens))]
-        return f"{rows}:{0 if self.pack else crcs[0]:08x}{crcs[1]:08x}"  # packed rows are their tokens alone
+        fingerprint = f"{rows}:{0 if self.pack else crcs[0]:08x}{crcs[1]:08x}"  # packed rows are their tokens alone
+        if ignored:
+            mask_crc = self._checked_crc(name, 2, tokens)
+            # Rows of text keep their fingerprint when a later run reads on as far as a chat.
+            fingerprint += f"{mask_crc:08x}" * bool(ignored[0][:tokens].any())
+        return fingerprint
 
     def _checked_crc(self, name: str, index: int, used: int) -> int:
         """The CRCs run on from the file's start, so the last segment that is used vouches for all before it."""
         if not used:
             return 0
         path, dtype, _ = self._files(name)[index]
-        segment = next((each for each in self.splits[name].segments if each[index] >= used), None)
+        count = min(index, 1)  # the mask has an entry for each token
+        segments = (each for each in self.splits[name].segments if len(each) > 2 + index)
+        segment = next((each for each in segments if each[count] >= used), None)
         if segment is None:
             raise _damaged(path)
         with path.open("rb") as file:
             crc = _crc(file, used * dtype.itemsize, 0)
-            if _crc(file, (segment[index] - used) * dtype.itemsize, crc) != segment[2 + index]:
+            if _crc(file, (segment[count] - used) * dtype.itemsize, crc) != segment[2 + index]:
                 raise _damaged(path)
         return crc
 
@@ -135,8 +153,9 @@ class Store:
 
 def discard(folder: Path) -> None:
     """Unlinks the tokens rather than cutting them, since a run may have them mapped."""
-    for name in (MANIFEST, "train.ends", "train.tokens", "validation.ends", "validation.tokens"):
-        (folder / name).unlink(missing_ok=True)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    for split, kind in product(("train", "validation"), ("ends", "tokens", "ignored")):
+        (folder / f"{split}.{kind}").unlink(missing_ok=True)
 
 
 def _crc(file: Any, length: int, crc: int) -> int:
@@ -149,7 +168,7 @@ class Appender:
     """Adds documents to a split. They count once `commit` has put them on the disk."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._split = store, store.splits[name]
+        self._store, self._name, self._split = store, name, store.splits[name]
         store.arrays(name)  # a file that is too short must not be padded out
         self._files = []
         for path, dtype, count in store._files(name):
@@ -157,11 +176,28 @@ class Appender:
             self._files[-1].truncate(count * dtype.itemsize)
         self._crcs = self._split.segments[-1][2:] if self._split.segments else [0, 0]
 
-    def append(self, documents: list[list[int]]) -> None:
-        split = self._split
+    def _start_mask(self) -> None:
+        """No token before the first chat is ignored."""
+        self._split.masked = True
+        path, _, count = self._store._files(self._name)[2]
+        self._files.append(path.open("ab"))
+        for length in (0, count):
+            self._files[-1].truncate(length)
+        with path.open("rb") as zeros:
+            self._crcs.append(_crc(zeros, count, 0))
+
+    def append(self, documents: list[list[int]], ignored: dict[int, np.ndarray] | None = None) -> None:
+        """`ignored` has the mask of each document that is a chat, by its place in `documents`."""
+        split, ignored = self._split, ignored or {}
+        if ignored and not split.masked:
+            self._start_mask()
         ends = split.tokens + np.cumsum([len(ids) for ids in documents], dtype=_END)
         tokens = np.fromiter(chain.from_iterable(documents), self._store.dtype)
-        for index, array in enumerate((ends, tokens)):
+        arrays = [ends, tokens]
+        if split.masked:
+            masks = (ignored.get(place, np.zeros(len(ids), bool)) for place, ids in enumerate(documents))
+            arrays.append(np.concatenate([np.zeros(0, bool), *masks]))
+        for index, array in enumerate(arrays):
             self._files[index].write(array.data)
             self._crcs[index] = zlib.crc32(array.data, self._crcs[index])
         split.documents, split.tokens = split.documents + len(ends), split.tokens + len(tokens)

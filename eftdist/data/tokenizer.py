@@ -6,27 +6,30 @@ transformers' classes and a bare tokenizer.json disagree on some documents. So a
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from eftdist.data import hub
-from eftdist.data.documents import Document
 from eftdist.data.sources import is_hub_id
 from eftdist.errors import BadInput, Failure, gist, unknown
 from eftdist.reporter import Reporter
-from eftdist.storage import digest, write_text
+from eftdist.storage import digest, write_bytes
 
 T5 = "google-t5/t5-base"
 T5_SIZE = 32_100
 # A folder with a file of this name holds a run's own tokenizer, which transformers must not get a chance to change.
 AS_SAVED = "tokenizer-as-saved"
-_FILES = ("tokenizer.json", "tokenizer_config.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+SENTENCEPIECE = "tokenizer.model"  # eftdist never reads it, but llama.cpp's converter does
 _HUB_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "spiece.model", "vocab.*"]
+_HUB_FILES += ["merges.txt", "chat_template.jinja"]
+_KEPT_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
 _END_TOKENS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]", "[SEP]")
 _MARGIN = 64  # breaks between the ids that are kept and the end of the text that was tokenized
 
@@ -35,6 +38,9 @@ _MARGIN = 64  # breaks between the ids that are kept and the end of the text tha
 class Tokenizer:
     pipeline: tokenizers.Tokenizer
     end_token: str
+    # These decide no text's ids, but belong with a saved model: its special tokens, its chat template and so on.
+    settings: dict[str, Any] = field(default_factory=dict)  # as keys of tokenizer_config.json
+    sentencepiece: bytes | None = field(default=None, repr=False)
 
     @property
     def end(self) -> int:
@@ -46,18 +52,60 @@ class Tokenizer:
     def size(self) -> int:
         return max(self.pipeline.get_vocab().values()) + 1
 
-    def identity(self) -> str:
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The tokens that are found in a text as they are, such as the special ones, by their ids."""
+        return {token: added.content for token, added in self.pipeline.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def start_token(self) -> str | None:
+        """The token that the pipeline puts before every text, if it does."""
+        encoding = self.pipeline.encode("a")
+        return encoding.tokens[0] if encoding.special_tokens_mask[:1] == [1] and len(encoding) > 1 else None
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for text which the vocabulary lacks."""
+        model = self._description()["model"]
+        return self.pipeline.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    @property
+    def chat_template(self) -> Any:
+        return self.settings.get("chat_template")
+
+    def _description(self) -> dict[str, Any]:
         # tokenizers reads a unigram's scores back with the last bit of a float64 changed, so they count as float32.
-        pipeline = json.loads(self.pipeline.to_str(), parse_float=lambda score: float(np.float32(score)))
-        return digest([pipeline, self.end_token])
+        return json.loads(self.pipeline.to_str(), parse_float=lambda score: float(np.float32(score)))
+
+    def identity(self) -> str:
+        return digest([self._description(), self.end_token])
+
+    def gives_same_ids(self, other: "Tokenizer") -> bool:
+        """Unlike `identity`, this overlooks how the post-processor is spelled, which transformers rewrites."""
+        one, two = (
+            (each._description() | {"post_processor": each.pipeline.encode("").ids}, each.end_token)
+            for each in (self, other)
+        )
+        return one == two
+
+    def without_start(self, text: str) -> str:
+        """Removes a start token that the text spells out, since the pipeline will add one."""
+        return text.removeprefix(self.start_token or "")
+
+    def for_transformers(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        config = self._config()
+        kept = {name: x for name, x in config.items() if name.endswith("_token") or name == "chat_template"}
+        return PreTrainedTokenizerFast(tokenizer_object=self.pipeline, **kept)
 
     def to_bytes(self, ids: Sequence[int]) -> bytes:
         """Decodes ids. `bytes` is decoded here, since its own decoder would lose a whole text to one invalid byte."""
-        if self.size == 257 and self.pipeline.token_to_id("<0xFF>") == 255:
+        if self.pipeline.get_vocab_size(with_added_tokens=False) == 256 and self.pipeline.token_to_id("<0xFF>") == 255:
             return bytes(each for each in ids if each < 256)
         return self.pipeline.decode(ids).encode()
 
-    def encode(self, documents: Sequence[Document], keep: int | None = None) -> list[list[int]]:
+    def encode(self, documents: Sequence[str | list[int]], keep: int | None = None) -> list[list[int]]:
         """Gives each document's ids with the end token appended, or the first `keep` of those. It uses every core."""
         texts = {index: text for index, text in enumerate(documents) if isinstance(text, str)}
         rows = {index: ids for index, ids in enumerate(documents) if not isinstance(ids, str)}
@@ -101,31 +149,53 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         """Gives the files from which transformers loads this tokenizer."""
-        special = {"eos_token": self.end_token, "pad_token": self.end_token}
-        inputs = {"model_input_names": ["input_ids", "attention_mask"]}
-        config = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special, **inputs}, indent=1) + "\n"
-        return {_FILES[0]: self.pipeline.to_str().encode(), _FILES[1]: config.encode()}
+        texts = (self.pipeline.to_str(), json.dumps(self._config(), indent=1) + "\n")
+        files = {name: text.encode() for name, text in zip(TOKENIZER_FILES, texts, strict=True)}
+        return files | ({SENTENCEPIECE: self.sentencepiece} if self.sentencepiece else {})
+
+    def _config(self) -> dict[str, Any]:
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
+        config |= {"pad_token": self.end_token}
+        # llama.cpp adds a start token only if it is named here.
+        config |= {"bos_token": self.start_token} if self.start_token else {}
+        added = {}
+        if self.sentencepiece:  # its converter then reads no tokenizer.json, so it needs the added tokens listed
+            tokens = self._description()["added_tokens"]
+            added["added_tokens_decoder"] = {str(token.pop("id")): token for token in tokens}
+        return config | {"model_input_names": ["input_ids", "attention_mask"]} | self.settings | added
 
     def save(self, folder: Path) -> None:
+        (folder / SENTENCEPIECE).unlink(missing_ok=True)
         for name, content in self.files().items():
-            write_text(folder / name, content.decode())
+            write_bytes(folder / name, content)
+
+    def is_saved_in(self, folder: Path) -> bool:
+        return all((folder / x).is_file() and (folder / x).read_bytes() == own for x, own in self.files().items())
 
 
-def tokenizer_files(folder: Path) -> dict[str, bytes]:
-    """Reads the files that `Tokenizer.save` wrote."""
-    return {name: (folder / name).read_bytes() for name in _FILES}
+def _sentencepiece_in(folder: Path) -> bytes | None:
+    return (folder / SENTENCEPIECE).read_bytes() if (folder / SENTENCEPIECE).is_file() else None
 
 
-def copy_tokenizer(source: Path, target: Path) -> None:
-    for name, content in tokenizer_files(source).items():
-        (target / name).write_bytes(content)
+def _settings_of(loaded: Any) -> dict[str, Any]:
+    """Collects the settings of one of transformers' tokenizers, which may have come from any of several files."""
+    settings = {name: getattr(loaded, name) for name in _KEPT_SETTINGS} | loaded.special_tokens_map
+    unnamed = [token for token in loaded.all_special_tokens if token not in loaded.special_tokens_map.values()]
+    template = loaded.chat_template
+    if isinstance(template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    optional = {"additional_special_tokens": unnamed, "chat_template": template}
+    return settings | {name: value for name, value in optional.items() if value}
 
 
 def saved_tokenizer(folder: Path) -> Tokenizer:
     """Loads a tokenizer that `Tokenizer.save` wrote."""
     try:
-        pipeline, config = ((folder / name).read_text(encoding="utf-8") for name in _FILES)
-        return Tokenizer(tokenizers.Tokenizer.from_str(pipeline), json.loads(config)["eos_token"])
+        pipeline, config = ((folder / name).read_text(encoding="utf-8") for name in TOKENIZER_FILES)
+        settings = json.loads(config)
+        return Tokenizer(
+            tokenizers.Tokenizer.from_str(pipeline), settings["eos_token"], settings, _sentencepiece_in(folder)
+        )
     except Exception as error:  # tokenizers raises the bare class
         raise BadInput(f"the tokenizer in {folder} is damaged: {gist(error)}") from error
 
@@ -139,20 +209,19 @@ def _bytes() -> Tokenizer:
     return Tokenizer(pipeline, "</s>")
 
 
-def _download(name: str, wanted: list[str], reporter: Reporter) -> Path:
+def _download(name: str, reporter: Reporter) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import filter_repo_objects
 
-    cached = try_to_load_from_cache(name, _FILES[0])
+    cached = try_to_load_from_cache(name, TOKENIZER_FILES[0])
     if isinstance(cached, str):
         return Path(cached).parent
     what = f"the tokenizer {name}"
     model = hub.ask(what, partial(HfApi().model_info, name, expand=["siblings"]), reporter)
     listing = model.siblings or []
     # tokenizer.json comes last, so that finding it in the cache means that the rest is there too.
-    files = sorted(
-        filter_repo_objects([file.rfilename for file in listing], allow_patterns=wanted), key=_FILES[0].__eq__
-    )
+    matching = filter_repo_objects([file.rfilename for file in listing], allow_patterns=_HUB_FILES)
+    files = sorted(matching, key=TOKENIZER_FILES[0].__eq__)
     if not files:
         raise BadInput(f"{name} has no tokenizer files")
     with hub.no_progress_bars():
@@ -172,19 +241,19 @@ def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
         raise unknown("tokenizer or path", name, ["t5", "bytes"])
     try:
         if name == "t5" or not path.exists():
-            path = _download(T5 if name == "t5" else name, [*_HUB_FILES, "merges.txt"], reporter or Reporter())
-        if path.is_file() and path.suffix.lower() == ".json" and not path.with_name(_FILES[1]).exists():
-            pipeline, end = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")), None
+            path = _download(T5 if name == "t5" else name, reporter or Reporter())
+        folder = path if path.is_dir() else path.parent
+        if path.is_file() and path.suffix.lower() == ".json" and not path.with_name(TOKENIZER_FILES[1]).exists():
+            pipeline, settings = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")), {}
         else:
             from transformers import AutoTokenizer, PreTrainedTokenizerFast
             from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-            folder = path if path.is_dir() else path.parent
             # Ours are saved with this class, which AutoTokenizer would overrule beside a qwen2 model.
             plain = get_tokenizer_config(folder).get("tokenizer_class") == "PreTrainedTokenizerFast"
             kind = PreTrainedTokenizerFast if plain else AutoTokenizer
             loaded = kind.from_pretrained(folder, trust_remote_code=False)
-            pipeline, end = loaded.backend_tokenizer, loaded.eos_token
+            pipeline, settings = loaded.backend_tokenizer, _settings_of(loaded)
     except Failure:
         raise
     except Exception as error:  # tokenizers raises the bare class
@@ -192,9 +261,10 @@ def load_tokenizer(name: str, reporter: Reporter | None = None) -> Tokenizer:
         raise BadInput(f"cannot load the tokenizer {name}: {cause}") from error
     if pipeline.get_vocab_size(with_added_tokens=False) < 8:  # transformers makes one up from a config.json alone
         raise BadInput(f"{name} has no tokenizer files")
-    end = next((token for token in (end, *_END_TOKENS) if token and pipeline.token_to_id(token) is not None), None)
+    candidates = (settings.pop("eos_token", None), *_END_TOKENS)
+    end = next((token for token in candidates if token and pipeline.token_to_id(token) is not None), None)
     if end is None:
         raise BadInput(f"the tokenizer {name} has no end token. Name one as eos_token in its tokenizer_config.json.")
     pipeline.no_truncation()
     pipeline.no_padding()
-    return Tokenizer(pipeline, end)
+    return Tokenizer(pipeline, end, settings, _sentencepiece_in(folder))

@@ -42,6 +42,13 @@ def position_limit(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
+def _cover_rows(config: Any, seq_len: int) -> None:
+    """vLLM and llama.cpp take the limit for the context that was trained. Scaled RoPE computes with it, so keeps it."""
+    plain = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "default"
+    if plain and seq_len > getattr(config, "max_position_embeddings", seq_len):
+        config.max_position_embeddings = seq_len
+
+
 def make_config(shape: Shape, vocabulary: int, seq_len: int, token_ids: TokenIds) -> Any:
     """Makes transformers' config, and checks it by building the model on the meta device."""
     kind = model_type(shape)
@@ -57,6 +64,7 @@ def make_config(shape: Shape, vocabulary: int, seq_len: int, token_ids: TokenIds
         config = CONFIG_MAPPING[kind](**given, vocab_size=vocabulary)
         config.architectures = [model_class(config).__name__]
         refusal = _refusal(config, seq_len)
+        _cover_rows(config, seq_len)
     except Exception as error:  # transformers raises many kinds
         raise BadInput(f"transformers cannot build this model: {type(error).__name__}: {gist(error)}") from error
     if refusal:

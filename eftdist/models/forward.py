@@ -45,7 +45,8 @@ class _WidenedLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear:
             return func(*args, **(kwargs or {}))
-        return func(*[x if x is None else _operand(x) for x in args], **(kwargs or {})).to(args[0].dtype)
+        widened: list[Any] = [x if x is None else _operand(x) for x in args]
+        return F.linear(*widened, **(kwargs or {})).to(args[0].dtype)
 
 
 def _multiply(module: nn.Module, x: Tensor) -> Tensor:
@@ -188,7 +189,7 @@ class FastLoss:
         blocks = [module for module in model.modules() if "self_attn" in dict(module.named_children())]
         attentions = [module for module in model.modules() if "q_proj" in dict(module.named_children())]
         for module in (*blocks, *attentions, model.lm_head):
-            module.__class__ = _with_fast_forward(type(module))
+            module.__class__ = _with_fast_forward(module.__class__)
         self._windows = [_window(attention) for attention in attentions]
         self._kernel = fused(_loss_and_slope) if compiled else _loss_and_slope
         # One compilation serves every block, and leaves backward free to send a block's gradients as it finishes.

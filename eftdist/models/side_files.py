@@ -5,41 +5,45 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from eftdist.data.tokenizer import saved_tokenizer
-from eftdist.errors import BadInput, gist
+from eftdist.config_files import read_mapping
+from eftdist.data.tokenizer import SENTENCEPIECE, TOKENIZER_FILES, saved_tokenizer
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 GENERATION = "generation_config.json"
-_TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
+SIDE_FILES = (*TOKENIZER_FILES, SENTENCEPIECE, GENERATION)  # every name that a run may write
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:
     """Reads the side files of a token folder or a checkpoint."""
-    return {name: (folder / name).read_bytes() for name in (*TOKENIZER_FILES, GENERATION) if (folder / name).is_file()}
+    return {name: (folder / name).read_bytes() for name in SIDE_FILES if (folder / name).is_file()}
 
 
-def _tokenizer_settings(source: Path) -> dict[str, Any]:
-    """Collects the source's tokenizer settings, from whichever files hold them, as keys of tokenizer_config.json."""
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    settings = {name: getattr(tokenizer, name) for name in _TOKENIZER_SETTINGS} | tokenizer.special_tokens_map
-    unnamed = [token for token in tokenizer.all_special_tokens if token not in tokenizer.special_tokens_map.values()]
-    template = tokenizer.chat_template
-    if isinstance(template, dict):
-        template = [{"name": name, "template": text} for name, text in template.items()]
-    optional = {"additional_special_tokens": unnamed, "chat_template": template}
-    return settings | {name: value for name, value in optional.items() if value}
+def generation_settings(folder: Path) -> dict[str, Any]:
+    return read_mapping(folder / GENERATION) if (folder / GENERATION).is_file() else {}
 
 
-def inherit(own: dict[str, bytes], source: Path) -> dict[str, bytes]:
-    """Adds to the run's own tokenizer files what a source model with the same tokenizer has beside them."""
-    try:
-        config = json.loads(own[TOKENIZER_FILES[1]]) | _tokenizer_settings(source)
-    except Exception as error:  # transformers raises many kinds
-        raise BadInput(f"cannot load the tokenizer in {source}: {gist(error)}") from error
-    generation = {GENERATION: (source / GENERATION).read_bytes()} if (source / GENERATION).is_file() else {}
-    return own | {TOKENIZER_FILES[1]: (json.dumps(config, indent=1) + "\n").encode()} | generation
+def stop_tokens(*lists_or_ids: Any) -> list[int]:
+    """Joins values of `eos_token_id`, each of which may be an id, a list of ids or None."""
+    listed = (each if isinstance(each, list) else [each] for each in lists_or_ids)
+    return list(dict.fromkeys(token for tokens in listed for token in tokens if isinstance(token, int)))
+
+
+def stopping_at(side_files: dict[str, bytes], ends: list[int]) -> dict[str, bytes]:
+    """Makes generation stop at these tokens too. transformers, vLLM and Ollama all read them from this file."""
+    generation = json.loads(side_files.get(GENERATION, b"{}"))
+    known = stop_tokens(generation.get("eos_token_id"))
+    if set(ends) <= set(known):
+        return side_files
+    generation["eos_token_id"] = stop_tokens(known, ends)
+    return side_files | {GENERATION: (json.dumps(generation, indent=1) + "\n").encode()}
+
+
+def converts_to_gguf(folder: Path) -> bool:
+    """Whether llama.cpp's converter reads this kind of tokenizer: SentencePiece's, or a byte-level BPE."""
+    if (folder / SENTENCEPIECE).is_file():
+        return True
+    pipeline = json.loads((folder / TOKENIZER_FILES[0]).read_bytes())
+    decoder = (pipeline.get("decoder") or {}).get("type")
+    return pipeline["model"].get("type", "BPE") == "BPE" and decoder in ("ByteLevel", "Sequence")
 
 
 def is_misread(side_files: dict[str, bytes], config: Any) -> bool:

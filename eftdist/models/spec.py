@@ -120,6 +120,10 @@ class ModelSpec:
     def check_weights(self, folder: Path) -> None:
         weights.check_weights(self.config, folder)
 
+    def stored_shape(self, folder: Path) -> Shape:
+        """Unties the output head if the folder has one of its own, as transformers does."""
+        return self.shape | {"tie_word_embeddings": False} if weights.has_own_head(self.config, folder) else self.shape
+
     def write(self, folder: Path, tensors: dict[str, Tensor], side_files: dict[str, bytes]) -> list[str]:
         """Writes a folder that `from_pretrained` opens, and gives the names of its files."""
         return weights.write_model(folder, tensors | self._buffers, self.config, side_files)

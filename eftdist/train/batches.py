@@ -32,11 +32,12 @@ class Batcher:
         count = max(row_counts(split.weights, len(indices))) if self.lockstep else len(own)
         micro_batches = [self._micro_batch(rows, own[start : start + size]) for start in range(0, count, size)]
         tokens = int(rows.spans(indices)[1].sum())
-        return Batch(micro_batches, tokens, int(rows.spans(pooled)[1].sum()) - len(pooled))
+        # Packed chats can fill a small batch with prompts alone. Its loss and gradient are then 0.
+        return Batch(micro_batches, tokens, max(1, int(rows.predicted(pooled).sum())))
 
     def _micro_batch(self, rows: Rows | Mixture, indices: np.ndarray) -> MicroBatch:
-        ids, lengths = rows.take(indices) if len(indices) else (np.zeros((1, 2), np.int64), np.zeros(1, np.int64))
-        places = np.flatnonzero(np.arange(ids.shape[1]) < lengths[:, None] - 1)
+        ids = rows.take(indices)[0] if len(indices) else np.zeros((1, 2), np.int64)
+        places = np.flatnonzero(rows.predicted(indices)) - 1
         documents = [rows.document_numbers(indices)] if self.within_documents and len(indices) else []
         tensors = map(torch.from_numpy, (ids, places, *documents))
         return MicroBatch(*(tensor.pin_memory() if self.pin else tensor for tensor in tensors))
@@ -74,6 +75,6 @@ def summed_loss(
         indices = np.arange(start, min(start + stride, rows.count))
         batch = batcher.batch(rows, indices)
         losses += [loss_of(micro_batch) for micro_batch in batch.micro_batches]
-        targets += batch.tokens - len(indices)
+        targets += int(rows.predicted(indices).sum())
     reporter.progress("Validating", rows.count, rows.count)
     return torch.stack(losses).double().sum().item() if losses else 0.0, targets

@@ -9,8 +9,8 @@ from eftdist.checkpoint.resume import Checkpoint, open_checkpoint
 from eftdist.checkpoint.run_folder import RunFolder, stored_values
 from eftdist.config.identity import Identity, by_content, differences
 from eftdist.config.overrides import Values, as_settings, merge, refuse_code_from_files
-from eftdist.config.schedule import learning_rate
-from eftdist.config.settings import ROUND_SETTINGS, Settings
+from eftdist.config.schedule import last_step_at_peak, learning_rate
+from eftdist.config.settings import AUTO, ROUND_SETTINGS, Settings
 from eftdist.data.position import position_in_one_source
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
@@ -59,6 +59,7 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
     if not stored:
         raise BadInput(f"{folder} does not hold its settings, so keep it in its run's folder, beside config.yaml")
     refuse_code_from_files(stored, given)
+    given = {name: value for name, value in given.items() if (name, value) != ("batch_size", AUTO)}
     stored["model"] = find_model(stored["model"])
     if stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists():
         stored["tokenizer"] = str(folder)
@@ -73,7 +74,10 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
     replaced += ("sync_every", "follow_link") if given.keys() & {"link", "sync_every"} else ()
     replaced += ("mix", "val_data", "reading") if wanted.data != parent.data else ()
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
-    return merge(inherited, given) | {"branch_from": str(folder)}
+    values = merge(inherited, given) | {"branch_from": str(folder)}
+    if wanted.schedule == "wsd" and "eval_at" not in given:  # so that the branch can be extended in its turn
+        values["eval_at"] = sorted({*wanted.eval_at, last_step_at_peak(as_settings(values))})
+    return values
 
 
 def origin(settings: Settings) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.config.overrides import Overrides, read_config
 from eftdist.config.paper import published
 from eftdist.config.schedule import learning_rate
@@ -15,7 +16,7 @@ from eftdist.models.shapes import find_model
 from eftdist.models.spec import model_spec
 from eftdist.plan import estimates
 from eftdist.reporter import Reporter
-from eftdist.train.job import configure
+from eftdist.train.job import configure, default_out
 
 CARD = Machine(1, "RTX 4090", 24 * 10**9, True, 8, None)
 
@@ -183,3 +184,26 @@ def test_nodes_are_read_from_slurm(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     placement = find_placement({"master_addr": "first"}, gpus=4)
     assert (placement.nodes, placement.node, placement.local_ranks, placement.port) == (3, 2, 4, 23456)
+
+
+@pytest.mark.parametrize(("gpus", "nodes", "rows"), [(1, 1, 32), (8, 1, 128), (1, 3, 96), (2, 3, 96), (0, 1, 4)])
+def test_the_modern_recipe_sizes_its_batch_alike_on_every_node(gpus, nodes, rows):
+    overrides = Overrides.read("modern", parse({"nodes": nodes, "tokens": rows * 2048 * 1000}))
+    settings = configure(overrides, replace(CARD, gpus=gpus), max(gpus, 1) * nodes, Reporter())
+    assert (settings.batch_size, settings.steps, settings.opt, settings.pack) == (rows, 1000, "muon", True)
+    assert learning_rate(settings, settings.eval_at[0]) == pytest.approx(settings.lr)
+    assert learning_rate(settings, settings.eval_at[0] + 1) < 0.999 * settings.lr
+
+
+def test_a_recipes_tokenizer_yields_to_a_trained_models():
+    assert "tokenizer" not in Overrides.read("modern", {"fork_from": "base"}).values
+
+
+def test_a_fork_is_named_after_its_source_unless_an_earlier_release_began_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source in ("runs/base", "runs/base/model", "runs/base/checkpoints/step-00000005"):
+        assert default_out({"fork_from": str(tmp_path / source), "resume": True}) == "runs/base-eftom"
+    earlier = RunFolder(tmp_path / "runs/llama-60m-eftom")
+    earlier.path.mkdir(parents=True)
+    earlier.write_settings(replace(settle(), fork_from=str(tmp_path / "runs/base/model")))
+    assert default_out({"fork_from": str(tmp_path / "runs/base"), "resume": True}) == "runs/llama-60m-eftom"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from eftdist.data.cache import Request, prepare
 from eftdist.data.rows import Rows, shuffled
-from eftdist.data.tokenizer import saved_tokenizer, tokenizer_files
+from eftdist.data.tokenizer import saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from tests.data.helpers import Heard, listed, write, zipped
@@ -107,7 +107,7 @@ def test_a_cache_that_cannot_be_written_names_the_flag(request_, tmp_path, monke
 def test_open_rows_outlive_their_folder_and_what_is_prepared_in_its_place(request_, tmp_path):
     expected, store = rows_of(request_), prepare(request_, Reporter())
     pickled = pickle.dumps(Rows(store, "train", 50))
-    rows, files = pickle.loads(pickled), tokenizer_files(store.folder)
+    rows, files = pickle.loads(pickled), saved_tokenizer(store.folder).files()
     assert np.array(expected[0], "<u2").tobytes() not in pickled, "a rank maps the tokens, and is not sent them"
     (store.folder / "tokens.json").unlink()
     prepare(replace(request_, train_rows=1), Reporter())

@@ -94,7 +94,7 @@ DAMAGED = {
     "broken.jsonl": (b'{"text": "a"}\n{"text" "b"}\n{"text": "c"}\n', "line 2: not valid JSON"),
     "cut.json": (json.dumps(ROWS).encode()[:-1], "line 1: not valid JSON .*EOF"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-4], "Truncated"),
-    "cut.jsonl.zst": (FILES["\udcff.jsonl.zst"][:-4], "Truncated"),
+    "cut.jsonl.zst": (FILES["\udcff.jsonl.zst"][:-4], "ended before"),
     "cut.parquet": (as_parquet()[:-4], "Parquet"),
     "cut.csv": (b'id,text\n1,"open', "line 2"),
     "ragged.csv": (b"id,text\n1,one, two\n", "line 2: it has 3 fields"),

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -61,6 +62,8 @@ def test_weights_pass_from_transformers_and_back(kind, tmp_path):
     (tmp_path / "out").mkdir()
     spec.write(tmp_path / "out", dict(ours.named_parameters()), {})
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), theirs.state_dict())
+    stored = [set(load_file(tmp_path / folder / "model.safetensors")) for folder in ("source", "out")]
+    assert stored[0] == stored[1], "other programs know the tensors by the names that transformers saves"
     halved = spec.build(torch.bfloat16, CPU, 0, tmp_path / "out")
     assert {param.dtype for param in halved.parameters()} == {torch.bfloat16}
     assert loss_and_gradient(spec, halved)[0].item() == pytest.approx(their_loss(theirs, IDS), rel=0.01)

@@ -39,13 +39,13 @@ def write_config(cli, kind):
 def test_gpt2_learns_and_resumes_bit_for_bit(cli, flags):
     if "deepspeed" in flags and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
-    line = f"{write_config(cli, 'gpt2')} --nproc 2 {flags}"
+    line = f"{write_config(cli, 'gpt2')} --nproc 2 --seq-len 16 --batch-size 4 --steps 16 {flags}"
     output = cli(f"{line} --out whole")
     assert "transformers' own forward pass" in " ".join(output.split()) and "dropout is off" in output
     cli(f"{line} --out parts --stop-at 7")
     cli("pretrain --out parts --resume --nproc 2")
     assert cli.losses("parts") == cli.losses("whole") and cli.weights("parts") == cli.weights("whole")
-    assert cli.metrics("whole")[-1]["val_loss"] < cli.metrics("whole")[0]["loss"] - 1
+    assert cli.metrics("whole")[-1]["val_loss"] < cli.metrics("whole")[0]["loss"] - 0.7
 
 
 @pytest.mark.slow

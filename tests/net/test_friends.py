@@ -144,3 +144,20 @@ def test_the_staler_branch_does_not_win_by_coming_first(cli, homes):
     assert "this node branches from step 10, and the run from step 20" in stale.wait(2)
     homes.join(2).wait(), newest.wait()
     assert cli.metrics("home0")[0]["step"] == 21 and cli.weights("home0") == cli.weights("home2")
+
+
+@pytest.mark.slow
+def test_a_friend_gets_the_same_chats_without_the_template_or_the_base_model(cli, homes):
+    shape = {"hidden_size": 32, "intermediate_size": 72, "num_attention_heads": 2, "num_hidden_layers": 1}
+    (cli.folder / "tied.json").write_text(json.dumps(shape | {"tie_word_embeddings": True}))
+    cli("pretrain --config micro.yaml --model tied.json --steps 2 --out base")
+    (cli.folder / "chats.jsonl").write_text("".join(f'{{"prompt": "{n}?", "completion": "Yes"}}\n' for n in range(99)))
+    (cli.folder / "t.jinja").write_text("{% for m in messages %}{{ m.content }}<|stop|>{% endfor %}")
+    homes.coordinate()
+    flags = "--fork-from base --model tied.json --data chats.jsonl --chat-template t.jinja --nodes 2 --steps 30"
+    for node in (homes.pretrain(0, flags), homes.join(1, "--data chats.jsonl")):
+        node.wait()
+    assert cli.weights("home0") == cli.weights("home1")
+    for name in ("config.json", "tokenizer.json", "generation_config.json"):
+        assert (cli.folder / "home0/model" / name).read_bytes() == (cli.folder / "home1/model" / name).read_bytes()
+    assert "<|stop|>" in json.loads((cli.folder / "home1/model/tokenizer_config.json").read_text())["chat_template"]

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from itertools import chain, islice, tee
 from typing import IO
 
-from eftdist.data.documents import MASK, MAX_DOCUMENT, find_column, matching_columns, no_such_column
+from eftdist.data.documents import (
+    MASK,
+    MAX_DOCUMENT,
+    chat_columns_instead,
+    find_column,
+    matching_columns,
+    no_such_column,
+)
 from eftdist.data.local.text_files import Records, lines
 
 _TITLE_LINES = 30  # the most that may stand above the header
@@ -41,6 +48,11 @@ def _is_title(above: list[str], header: Header) -> bool:
     return not any(filled[-1:]) or (max(filled) == 1 and _filled(header.names) > 1)
 
 
+def _prompt_columns(names: list[str], column: str) -> list[str]:
+    """A cell holds no list, so chats in a table are prompts with their completions."""
+    return chat_columns_instead([name for name in names if name in ("system", "prompt", "completion")], column)
+
+
 def _find_header(source: Iterator[str], column: str, delimiters: str) -> Header | None:
     above: list[str] = []
     candidates: list[Header] = []
@@ -50,7 +62,8 @@ def _find_header(source: Iterator[str], column: str, delimiters: str) -> Header 
             continue
         if text.strip(" \n,;\t"):
             candidates.append(as_header(text, number, delimiters))
-            if matching_columns(candidates[-1].names, column) and _is_title(above, candidates[-1]):
+            names = candidates[-1].names
+            if (matching_columns(names, column) or _prompt_columns(names, column)) and _is_title(above, candidates[-1]):
                 return candidates[-1]
         above.append(text if text.strip(" \n,;\t") else "")
         if len(candidates) > _TITLE_LINES:
@@ -133,7 +146,10 @@ def csv_records(file: IO[str], column: str, suffix: str) -> Records:
     header = _find_header(source, column, "\t,;" if suffix == ".tsv" else ",;\t")
     if header is None:
         return
-    wanted = {column: header.names.index(find_column(header.names, column))}
+    if matching_columns(header.names, column):
+        wanted = {column: header.names.index(find_column(header.names, column))}
+    else:
+        wanted = {name: header.names.index(name) for name in _prompt_columns(header.names, column)}
     wanted |= {MASK: header.names.index(MASK)} if MASK in header.names else {}
     is_tsv = (suffix, header.delimiter) == (".tsv", "\t")
     rows = _tsv_rows(source, header) if is_tsv else quoted_rows(source, header, header.line)

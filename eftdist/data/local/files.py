@@ -4,6 +4,7 @@ import glob
 import json
 import lzma
 import os
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -66,6 +67,21 @@ def _explained(name: PurePath) -> Iterator[None]:
         raise BadInput(f"{name}: {gist(error)}") from error
 
 
+@contextmanager
+def _open_zstd(raw: IO[bytes]) -> Iterator[Any]:
+    """pyarrow refuses the 2 GiB window of `zstd --long=31`, with which large public dumps are made."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    try:
+        with zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31}) as stream:
+            yield stream
+    except zstd.ZstdError as error:
+        raise ValueError(gist(error)) from error
+
+
 @lru_cache(1)
 def _archive(path: Path, *stat: int) -> zipfile.ZipFile:
     """Keeps the last archive open, since opening one reads the listing of all its members."""
@@ -94,6 +110,8 @@ class File:
             compression = COMPRESSIONS.get(self.name.suffix.lower())
             if compression == "xz":
                 yield stack.enter_context(lzma.LZMAFile(raw))
+            elif compression == "zstd":
+                yield stack.enter_context(_open_zstd(raw))
             else:
                 yield pa.CompressedInputStream(raw, compression) if compression else raw
 

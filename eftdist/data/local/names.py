@@ -48,6 +48,16 @@ def is_paperwork(name: PurePath) -> bool:
     return not _suffix(name) and (name.name == "_SUCCESS" or bool(_PAPER.fullmatch(name.stem)))
 
 
+def readme_corpus(names: list[PurePath]) -> set[PurePath]:
+    """Gives the readmes, if they are themselves the corpus: when they lie in several folders, and in more than twice
+    as many as there are data files other than Markdown. A data set's own readmes are far fewer."""
+    readmes = {
+        name for name in names if is_paperwork(name) and _suffix(name) and name.name.lower().startswith("readme")
+    }
+    data_files = sum(_suffix(name) not in ("", ".md", ".markdown") and not is_paperwork(name) for name in names)
+    return readmes if len({name.parent for name in readmes}) > max(1, 2 * data_files) else set()
+
+
 @dataclass(frozen=True)
 class _Mention:
     """A split's name, such as `val`, in one component of a path."""

@@ -10,7 +10,8 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eftdist.data.documents import MASK, Document, document, find_column
+from eftdist.data.chat_rows import CHAT_EXTRAS
+from eftdist.data.documents import MASK, Document, chat_columns_instead, document, find_column
 from eftdist.data.local.csv_files import csv_records
 from eftdist.data.local.files import COLUMNAR_SUFFIXES, File, file_format
 from eftdist.data.local.json_files import json_records
@@ -26,8 +27,11 @@ def as_text(stream: IO[bytes]) -> IO[str]:
 
 
 def _wanted(schema: pa.Schema, column: str) -> list[str]:
+    if found := chat_columns_instead(schema.names, column):
+        return found
     name = find_column(schema.names, column)
-    return [name, MASK] if MASK in schema.names and pa.types.is_nested(schema.field(name).type) else [name]
+    beside = (MASK, *CHAT_EXTRAS) if pa.types.is_nested(schema.field(name).type) else ()
+    return [name, *(other for other in beside if other in schema.names and other != name)]
 
 
 def _columnar(stream: IO[bytes], suffix: str, column: str) -> Records:
@@ -64,7 +68,7 @@ def documents_of(found: Records, column: str) -> Iterator[Document]:
             content = document(record, column)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
-        if content:
+        if content is not None:
             yield content
 
 

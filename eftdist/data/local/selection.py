@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from eftdist.data.local.files import COMPRESSIONS, FORMATS, File, check_fetched, file_format, find_files, is_archive
-from eftdist.data.local.names import ends_like_a_split, is_paperwork, splits_of
+from eftdist.data.local.names import ends_like_a_split, is_paperwork, readme_corpus, splits_of
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.units import counted, show_bytes
@@ -45,10 +45,12 @@ def _roles(splits: Sequence[str | None], role: FileUse) -> dict[str | None, File
     return roles if strays else roles | {None: "train"}
 
 
-def _choose(pattern: str, role: FileUse) -> list[Choice]:
+def _choose(pattern: str, role: FileUse, reading: int) -> list[Choice]:
     given, files = Path(pattern), find_files(pattern)
     named = files == [File(given)]
-    corpus = [file for file in files if file_format(file.name) and (named or not is_paperwork(file.name))]
+    readmes = readme_corpus([file.name for file in files]) if reading > 2 else set()
+    known = (file for file in files if file_format(file.name))
+    corpus = [file for file in known if named or file.name in readmes or not is_paperwork(file.name)]
     if not corpus:
         aside = ", but for paperwork such as a readme" if any(file_format(file.name) for file in files) else ""
         raise BadInput(f"{pattern} has no file that ends in {FORMATS}{aside}")
@@ -109,13 +111,13 @@ def _without_repeats(choices: list[Choice]) -> list[Choice]:
     return choices
 
 
-def choose_files(data: str | None, val_data: str | None) -> list[Choice]:
+def choose_files(data: str | None, val_data: str | None, reading: int) -> list[Choice]:
     """Decides on every file that the two paths reach."""
-    choices = _choose(data, "train") if data else []
+    choices = _choose(data, "train", reading) if data else []
     if val_data:
         unused = "named as validation data, which --val-data replaces"
         choices = [_left_out(choice, unused) if choice.role == "validation" else choice for choice in choices]
-        given = _choose(val_data, "validation")
+        given = _choose(val_data, "validation", reading)
         validated = {choice.file.name for choice in given if choice.role == "validation"}
         choices = [choice for choice in choices if choice.file.name not in validated]
         listed = {choice.file.name for choice in choices}

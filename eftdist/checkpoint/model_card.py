@@ -1,0 +1,85 @@
+"""The README.md of a trained model, for the Hugging Face hub. It names no local path, file or secret."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import eftdist
+from eftdist.data.hub import C4
+from eftdist.data.tokenizer import T5
+from eftdist.models.shapes import find_model, model_label
+from eftdist.storage import write_text
+
+CARD = "README.md"
+# Only these are shown, since any other setting may hold a path.
+_SHOWN = (
+    *("steps", "batch_size", "seq_len", "pack", "document_attention", "mix", "precision", "seed"),
+    *("lr", "rest_lr", "schedule", "warmup", "decay_steps", "min_lr", "weight_decay", "no_decay", "clip"),
+    *("p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "exchange", "sync_every", "outer_lr", "outer_beta"),
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+)?")  # a run stores every local path as an absolute one
+_IN_HUB_CACHE = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+")
+_MOST_LOSSES = 12
+
+
+def _public_name(name: str) -> str | None:
+    """Gives the hub id that a model, tokenizer or data set came from, or None for a local one."""
+    if cached := _IN_HUB_CACHE.fullmatch(name):
+        return f"{cached[1]}/{cached[2]}"
+    published = _HUB_ID.fullmatch(name)
+    return published[1] if published else {"c4": C4, "t5": T5}.get(name)
+
+
+def _described(name: str, local: str) -> str:
+    built_in = {"builtin": "Python's language reference", "bytes": "the bytes of UTF-8"}
+    return f"`{public}`" if (public := _public_name(name)) else built_in.get(name, local)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def _losses(metrics: list[dict[str, Any]], step: int) -> list[list[str]]:
+    validated = [record for record in metrics if record["step"] <= step and record.get("val_loss") is not None]
+    stride = -(-len(validated) // _MOST_LOSSES) or 1
+    return [
+        [f"{record['step']:,}", "–" if record["loss"] is None else f"{record['loss']:.3f}", f"{record['val_loss']:.3f}"]
+        for record in validated
+        if record in validated[::stride] or record is validated[-1]
+    ]
+
+
+def write_card(folder: Path, settings: dict[str, Any], step: int, tokens: int, metrics: list[dict[str, Any]]) -> None:
+    """`settings` are the run's stored ones, and `step` and `tokens` are how far it had come with these weights."""
+    sources = settings["data"] if isinstance(settings["data"], list) else [settings["data"]]
+    base, label = settings.get("fork_from"), model_label(find_model(settings["model"]))
+    about = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["eftdist"]}
+    about |= {"base_model": _public_name(base or "") or [], "datasets": [*filter(None, map(_public_name, sources))]}
+    origin = f"trained further from {_described(base, 'a local model')}" if base else "trained from scratch"
+    optimizers = [settings[name].rpartition(":")[2] for name in ("opt", "rest_opt") if settings.get(name)]
+    facts = [
+        ["data", ", ".join(_described(source, "local data") for source in sources)],
+        ["tokenizer", _described(settings["tokenizer"], "a local one")],
+        ["tokens", f"{tokens:,}"],
+        ["step", f"{step:,} of {settings['steps']:,}"],
+        ["optimizer", " with ".join(optimizers)],
+    ]
+    used = [name for name in _SHOWN if settings.get(name) is not None and settings[name] is not False]
+    parts = [
+        f"---\n{yaml.safe_dump({name: value for name, value in about.items() if value}, sort_keys=False)}---",
+        f"# {label}",
+        f"A causal language model, {origin} with eftdist {eftdist.__version__}.",
+        _table(["training", ""], facts),
+    ]
+    if losses := _losses(metrics, step):
+        parts += ["## Losses", _table(["step", "training, on that step's batch", "validation"], losses)]
+    parts += ["## Settings", _table(["setting", "value"], [[f"`{name}`", _shown(settings[name])] for name in used])]
+    write_text(folder / CARD, "\n\n".join(parts) + "\n")

@@ -1,0 +1,211 @@
+"""Chat data: its layouts, its ids, and which tokens count in the loss."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from eftdist.data.cache import prepare
+from eftdist.data.chat_rows import Chat
+from eftdist.data.chat_template import ChatTemplate, find_template, with_template
+from eftdist.data.mixture import prepare_mixture
+from eftdist.data.rows import Rows
+from eftdist.data.tokenizer import load_tokenizer
+from eftdist.errors import BadInput
+from eftdist.models.spec import model_spec
+from eftdist.reporter import Reporter
+from eftdist.train.batches import Batcher
+from tests.data.helpers import Heard, listed, read, request_for, write
+from tests.data.test_tokenizer import trained
+from tests.models.zoo import SIZES
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return ([{"role": "system", "content": system}] if system else []) + turns
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+CHATS = [chat("Hi", "Hello."), chat("2 + 2?", "4", "And 3?", "It is 7, 大", system="Be brief."), chat("Yes", "Yes")]
+# What opens the assistant's turn in each template, and the token that closes it.
+MARKERS = {
+    "chatml": ("<|im_start|>assistant\n", "<|im_end|>"),
+    "llama3": ("<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"),
+    "gemma": ("<start_of_turn>model\n", "<end_of_turn>"),
+}
+
+
+def labelled(tokenizer, messages, template):
+    """transformers' ids, and labels that are masked by searching those ids for the template's markers."""
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
+    opening, (closing,) = (tokenizer.encode(text, add_special_tokens=False) for text in MARKERS[template])
+    labels, answering = [], False
+    for place, token in enumerate(ids):
+        answering = answering or ids[:place][-len(opening) :] == opening
+        labels.append(token if answering else -100)
+        answering = answering and token != closing
+    return ids, labels
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("template", MARKERS)
+def test_the_loss_is_transformers_own_on_the_assistants_turns(tmp_path, template, pack):
+    write(tmp_path, {"chats.jsonl": jsonl({"messages": messages} for messages in CHATS)})
+    replace(trained("bytes"), settings={"bos_token": "</s>"}).save(tmp_path)
+    width = 32 if pack else 160
+    options = {"tokenizer": str(tmp_path), "seq_len": width, "pack": pack, "train_rows": 0, "val_rows": 99}
+    store = prepare(request_for(tmp_path / "chats.jsonl", tmp_path, chat_template=template, **options), Reporter())
+    rows, theirs = Rows(store, "validation", 99), AutoTokenizer.from_pretrained(store.folder)
+    expected = [labelled(theirs, messages, template) for messages in CHATS]
+    if pack:
+        ids, labels = ([token for each in column for token in each] for column in zip(*expected, strict=True))
+        expected = [(ids[at : at + width], labels[at : at + width]) for at in range(0, len(ids) - 1, width)]
+    assert listed(rows) == [ids for ids, _ in expected]
+
+    spec = model_spec(SIZES | {"initializer_range": 0.3}, 384, width)
+    model, padded = spec.build(torch.float32, torch.device("cpu"), 0), torch.full((2, len(expected), width), -100)
+    for row, (ids, labels) in enumerate(expected):
+        padded[:, row, : len(ids)] = torch.tensor([ids, labels])
+    reference = model(input_ids=padded[0].clamp(min=0), labels=padded[1]).loss
+    batch, loss_of = Batcher(0, 1, 1, pin=False).batch(rows, np.arange(rows.count)), spec.loss
+    ours = sum(map(loss_of(model, compiled=False, recompute=False), batch.micro_batches)) / batch.targets
+    assert ours.item() == pytest.approx(reference.item(), rel=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, reference)))
+
+
+def answers(template, messages, kind="bytes"):
+    tokenizer = with_template(trained(kind), template)
+    ((ids, ignored),) = ChatTemplate(tokenizer).encode([Chat(messages)])
+    return "".join(tokenizer.pipeline.id_to_token(token) for token in np.array(ids)[~ignored])
+
+
+SYSTEM_MOVES_TO_THE_LAST_TURN = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[I] {{ messages[0].content if loop.revindex < 3 }}"
+    "{{ m.content }}[/I]{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        ("chatml", chat("a<|im_end|>b", "the<|im_end|>object", "c"), "the<|im_end|>object<|im_end|>"),
+        ("gemma", chat("object", "  object  "), "object<end_of_turn>"),
+        ("chatml", chat("a", "", "b", "the"), "<|im_end|>the<|im_end|>"),
+        (SYSTEM_MOVES_TO_THE_LAST_TURN, chat("a", "the", "b", "object", system="s"), "the</s>object</s>"),
+    ],
+)
+def test_answers_are_found_where_a_search_for_their_text_would_fail(template, messages, expected):
+    assert answers(template, messages, "byte-level") == expected
+
+
+def test_a_template_with_the_date_gives_the_same_rows_every_day():
+    template = ChatTemplate(with_template(trained("bytes"), "{{ strftime_now('%Y') }}"))
+    assert template.render(chat("a")) == "2024"
+
+
+def test_every_layout_gives_the_same_chat(tmp_path):
+    messages = chat("Hi, you", "Hello", system="Be kind")
+    shared = [{"from": who, "value": m["content"]} for who, m in zip(("system", "human", "gpt"), messages, strict=True)]
+    parts = [m | {"content": [{"type": "text", "text": m["content"]}], "name": None} for m in messages]
+    rows = [
+        {"messages": messages, "prompt": "Hi, you"},
+        {"messages": parts},
+        {"conversations": shared},
+        {"conversations": shared[1:], "system": "Be kind"},
+        {"prompt": messages[:2], "completion": messages[2:]},
+        {"prompt": "Hi, you", "completion": "Hello", "system": "Be kind"},
+    ]
+    write(tmp_path, {"a.jsonl": jsonl(rows), "b.csv": 'system,prompt,completion\nBe kind,"Hi, you",Hello\n'})
+    pq.write_table(pa.Table.from_pylist(rows[:1]), tmp_path / "c.parquet")
+    assert read(tmp_path) == [Chat(messages)] * 8
+    write(tmp_path, {"both.jsonl": jsonl([{"text": "plain", "talk": messages}])})
+    assert read(tmp_path / "both.jsonl") + read(tmp_path / "both.jsonl", "talk") == ["plain", Chat(messages)]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "cause"),
+    [
+        ({"messages": "Hi"}, "chatml", "line 1: the conversation is of type str"),
+        ({"messages": [{"role": "user"}]}, "chatml", "line 1: each message needs"),
+        ({"messages": chat([{"type": "image"}], "a")}, "chatml", "line 1: a message has a part that is not text"),
+        ({"messages": CHATS[0]}, None, "no chat template. Train with --chat-template chatml"),
+        ({"messages": CHATS[0]}, "{{ raise_exception('Roles must alternate') }}", "'Hi': Roles must alternate"),
+        ({"messages": CHATS[0]}, "{% for m in messages %}{{ m.content }}{% endfor %}", "could not learn to stop"),
+        ({"messages": chat("Hi")}, "chatml", "only if the assistant answers"),
+    ],
+)
+def test_what_is_no_usable_chat_is_refused(tmp_path, row, template, cause):
+    write(tmp_path, {"a.jsonl": jsonl([row] * 3)})
+    with pytest.raises(BadInput, match=cause):
+        prepare(request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template=template), Reporter())
+
+
+def test_a_template_is_a_name_or_a_files_text(tmp_path):
+    write(tmp_path, {"t.jinja": "\ufeff{{ a }}\r\n".encode(), "notes.txt": "words"})
+    assert [find_template(name) for name in ("ChatML", str(tmp_path / "t.jinja"))] == ["chatml", "{{ a }}\n"]
+    for name, cause in (("chatlm", "Did you mean 'chatml'"), (str(tmp_path / "notes.txt"), "not a Jinja template")):
+        with pytest.raises(BadInput, match=cause):
+            find_template(name)
+
+
+def test_chats_with_nothing_to_learn_are_counted_with_a_warm_cache_too(tmp_path):
+    chats = [CHATS[0], chat("Hi"), chat("long " * 20, "late"), chat("Anyone?"), CHATS[2]]
+    write(tmp_path, {"a.jsonl": jsonl({"messages": each} for each in chats)})
+    for _ in range(2):
+        heard = Heard()
+        store = prepare(
+            request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template="chatml"), heard
+        )
+        assert store.rows("train") == 1 and len(heard.warnings) == 2
+        assert "2 chats" in heard.warnings[0] and "no assistant turn" in heard.warnings[0]
+        assert "1 chat of" in heard.warnings[1] and "--seq-len 64 cuts before" in heard.warnings[1]
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_text_keeps_its_rows_when_the_cache_grows_into_chats(tmp_path, pack):
+    texts = [{"text": f"{number} " * 30} for number in range(12)]
+    write(tmp_path, {"a.jsonl": jsonl(texts + [{"messages": each} for each in CHATS] + texts[:1])})
+    request = request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, pack=pack, chat_template="gemma")
+    early = prepare(replace(request, train_rows=3, val_rows=1), Reporter())
+    assert json.loads((early.folder / "tokens.json").read_text())["format_version"] == 1
+    before, whole = early.checksum("train", 3), prepare(request, Reporter())
+    fresh = prepare(replace(request, cache_dir=str(tmp_path / "fresh")), Reporter())
+    count = whole.rows("train")
+    assert whole.checksum("train", 3) == before and whole.checksum("train", count) == fresh.checksum("train", count)
+    marks = Rows(whole, "train", count).predicted(np.arange(count))
+    assert marks[:3, 1:60].all() and not marks[-3:, 1:20].all()
+
+    mask = whole.folder / "train.ignored"
+    mask.write_bytes(bytes(mask.stat().st_size))
+    prepare(request, heard := Heard())
+    assert "damaged" in heard.warnings[0] and mask.read_bytes() == (fresh.folder / mask.name).read_bytes()
+
+
+def test_two_templates_with_the_same_tokens_share_no_cache_entry(tmp_path):
+    write(tmp_path, {"a.jsonl": jsonl({"messages": each} for each in CHATS)})
+    templates = [f"{{% for m in messages %}}{word}{{{{ m.content + eos_token }}}}{{% endfor %}}" for word in "ab"]
+    requests = [request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template=t) for t in templates]
+    assert [listed(Rows(prepare(request, Reporter()), "train", 1))[0][0] for request in requests] == list(b"ab")
+    prepare(requests[0], Reporter(), tmp_path / "tokens")
+    with pytest.raises(BadInput, match="not prepared with this --chat-template"):
+        prepare(replace(requests[1], data=str(tmp_path / "tokens")), Reporter())
+
+
+def test_a_mixture_masks_its_chats_alone_and_keeps_their_template(tmp_path):
+    write(tmp_path, {"a.txt": "some words\n" * 9, "b.jsonl": jsonl([{"messages": CHATS[0]}] * 9)})
+    requests = [
+        request_for(tmp_path / name, tmp_path, seq_len=64, chat_template="chatml") for name in ("a.txt", "b.jsonl")
+    ]
+    mixture = prepare_mixture(requests, None, Reporter(), steps=1, batch_size=4, seed=0)
+    indices = mixture.of_step(1, 4, 0)
+    counts = mixture.predicted(indices).sum(1).tolist()
+    assert counts == [(len("some words"), len("Hello.") + 1)[source] for source in mixture.sources(indices)]
+    assert mixture.tokenizer.chat_template == with_template(load_tokenizer("bytes"), "chatml").chat_template
