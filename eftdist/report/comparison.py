@@ -10,8 +10,8 @@ from typing import Any
 
 from eftdist.models.shapes import model_label
 from eftdist.report.runs import Run
+from eftdist.report.scores import score_table
 
-TABLES = {"val_loss": "Validation loss", "loss": "Training loss, of that step's batch"}
 # These tell a run apart only from runs of the same optimizer, or of the same exchange.
 _RULES_OWN = ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
 _OWNERS = dict.fromkeys((*_RULES_OWN, "rest_opt", "rest_lr"), "opt")
@@ -133,10 +133,30 @@ def _status(run: Run) -> str:
 
 
 def marks(groups: list[Group]) -> list[int]:
-    """Gives the table's steps: the `--eval-at` steps that any run or the paper has, and each run's last."""
+    """Gives the table's steps: the `--eval-at` steps that any run or the paper has, and each run's last. A run that
+    has not finished adds the step of its latest validation."""
     summaries = [run.summary for group in groups for run in group.runs]
     steps = {int(step) for summary in summaries for step in (*summary["losses"], *summary["published"])}
+    unfinished = (run for group in groups for run in group.runs if run.summary["status"] not in ("done", "diverged"))
+    steps |= {max(run.validations) for run in unfinished if run.validations}
     return sorted(steps | {summary["identity"]["steps"] for summary in summaries})
+
+
+def task_table(groups: list[Group]) -> tuple[list[str], list[list[str]]]:
+    """Lists the scores that `eval --tasks` has kept, with a column for each group and step."""
+    columns = []
+    for group in groups:
+        scores = [score for run in group.runs for score in run.scores]
+        for step in sorted({score["step"] for score in scores}):
+            columns.append((f"{group.label}, step {step:,}", [score for score in scores if score["step"] == step]))
+    return score_table(columns)
+
+
+def tables(groups: list[Group]) -> dict[str, tuple[list[str], list[list[str]]]]:
+    """Gives each table's header and rows, by its title. The training loss comes last."""
+    found = {"Validation loss": loss_table(groups, "val_loss"), "Scores from lm-eval": task_table(groups)}
+    found["Training loss, of that step's batch"] = loss_table(groups, "loss")
+    return {title: table for title, table in found.items() if table[1]}
 
 
 def loss_table(groups: list[Group], name: str) -> tuple[list[str], list[list[str]]]:

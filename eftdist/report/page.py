@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.report.charts import Chart, Curve, Panel
-from eftdist.report.comparison import TABLES, Group, loss_table
+from eftdist.report.comparison import Group, tables
 from eftdist.units import printable
 
 _MOST_POINTS = 300
@@ -87,13 +87,12 @@ def _interactive(chart: Chart) -> str:
     return figure.to_html(config=config, include_plotlyjs=False, full_html=False, div_id=chart.name)
 
 
-def _table(groups: list[Group], name: str) -> str:
+def _table(title: str, header: list[str], rows: list[list[str]]) -> str:
     def cells(tag: str, row: list[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row) + "</tr>"
 
-    header, rows = loss_table(groups, name)
     body = cells("th", header) + "".join(cells("td", row) for row in rows)
-    return f"<h2>{TABLES[name]}</h2><div class=table><table>{body}</table></div>"
+    return f"<h2>{title}</h2><div class=table><table>{body}</table></div>"
 
 
 def page(groups: list[Group], charts: list[Chart], warnings: list[str], pictures: Path) -> str:
@@ -102,7 +101,8 @@ def page(groups: list[Group], charts: list[Chart], warnings: list[str], pictures
 
     parts = [_HEAD, "<h1>eftdist report</h1>", "<p>Each cell is the mean over seeds ± their standard deviation.</p>"]
     parts += [f"<p class=warning>Warning: {_text(warning)}.</p>" for warning in warnings]
-    parts.append(_table(groups, "val_loss"))
+    *first_tables, last_table = (_table(title, *table) for title, table in tables(groups).items())
+    parts += first_tables
     if charts:
         parts += [f"<script>{get_plotlyjs()}</script>", _USAGE]
     for chart in charts:
@@ -110,4 +110,4 @@ def page(groups: list[Group], charts: list[Chart], warnings: list[str], pictures
         parts.append(f"<h2>{_text(chart.title)}</h2><p>{_text(chart.caption)}</p>")
         parts.append(f'<noscript><img alt="The chart" src="data:image/png;base64,{picture}"></noscript>')
         parts.append(_interactive(chart))
-    return "\n".join([*parts, _table(groups, "loss"), "</html>\n"])
+    return "\n".join([*parts, last_table, "</html>\n"])

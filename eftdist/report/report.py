@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eftdist.errors import BadInput
 from eftdist.report.charts import Chart
-from eftdist.report.comparison import TABLES, Group, group_runs, loss_table, marks, mismatches
+from eftdist.report.comparison import Group, group_runs, marks, mismatches, tables
 from eftdist.report.figures import draw
 from eftdist.report.grids import edges
 from eftdist.report.page import page
@@ -25,8 +25,7 @@ def _markdown_text(text: str) -> str:
 
 def _markdown(groups: list[Group], charts: list[Chart], warnings: list[str]) -> str:
     parts = [f"Warning: {_markdown_text(warning)}." for warning in warnings]
-    for name, title in TABLES.items():
-        header, rows = loss_table(groups, name)
+    for title, (header, rows) in tables(groups).items():
         lines = (f"| {' | '.join(map(_markdown_text, row))} |" for row in (header, ["---"] * len(header), *rows))
         parts += [f"## {title}", "\n".join(lines)]
     for chart in charts:
@@ -69,7 +68,8 @@ def report(paths: list[Path], out: Path | None, reporter: Reporter) -> None:
     groups = group_runs(runs)
     general, at_edges = unread + mismatches(runs), edges(groups)
     warnings = [warning for own in at_edges.values() for warning in own] + general
-    reporter.table(TABLES["val_loss"], *loss_table(groups, "val_loss"))
+    for title, table in list(tables(groups).items())[:-1]:
+        reporter.table(title, *table)
     for warning in warnings:
         reporter.warn(warning)
     if not out:

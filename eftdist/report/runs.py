@@ -1,14 +1,16 @@
 """Finds run folders, and reads what a report needs of each."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from eftdist.checkpoint.run_folder import RunFolder
+from eftdist.checkpoint.run_folder import RunFolder, TaskScore
 from eftdist.errors import BadInput
 
+KILLED = "killed"  # its summary says that it is running, and no process is
 _SUMMARY_KEYS = {"status", "step", "val_loss", "losses", "published", "hardware", "identity"}
 
 
@@ -31,6 +33,7 @@ class Run:
     name: str
     summary: dict[str, Any]
     metrics: list[dict[str, Any]]
+    scores: list[TaskScore] = field(default_factory=list)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -53,8 +56,16 @@ class Run:
     @property
     def step(self) -> int:
         """A run that has stopped says where. One that is going, or was killed, is ahead of its summary."""
-        ahead = self.metrics[-1]["step"] if self.metrics and self.summary["status"] == "running" else 0
+        ahead = self.metrics[-1]["step"] if self.metrics and self.summary["status"] in ("running", KILLED) else 0
         return max(self.summary["step"], ahead)
+
+    @cached_property
+    def validations(self) -> dict[int, float]:
+        return {record["step"]: record["val_loss"] for record in self.metrics if record.get("val_loss") is not None}
+
+    @property
+    def most_nodes(self) -> int:
+        return max([self.summary["hardware"]["nodes"], *(record.get("nodes") or 1 for record in self.metrics)])
 
     def at(self, step: int, name: str) -> float | None:
         """The summary also has the losses at the checkpoints, should their lines be lost."""
@@ -81,6 +92,29 @@ def _start(folder: RunFolder, warnings: list[str]) -> dict[str, str] | None:
     return {"name": source, "content": source} if source else None
 
 
+def _same_run(one: Run, other: Run) -> bool:
+    """Whether two folders are different nodes of one run. Earlier releases did not record a node's number."""
+    hardware = [run.summary["hardware"] for run in (one, other)]
+    nodes = [each.get("node") for each in hardware]
+    apart = hardware[0] == hardware[1] if None in nodes else nodes[0] != nodes[1]
+    first, second = ({name: _contents(value) for name, value in run.identity.items()} for run in (one, other))
+    # Nodes validate the same weights, though their hardware may round differently.
+    steps = one.validations.keys() & other.validations.keys()
+    agree = all(math.isclose(one.validations[step], other.validations[step], rel_tol=1e-3) for step in steps)
+    return min(one.most_nodes, other.most_nodes) > 1 and apart and first == second and agree
+
+
+def _one_for_all_nodes(runs: dict[Path, Run]) -> dict[Path, Run]:
+    """Keeps, of a run's nodes, the one that has come furthest."""
+    kept: dict[Path, Run] = {}
+    for path, run in sorted(runs.items(), key=lambda each: (-each[1].step, each[1].summary["status"] == KILLED)):
+        if twin := next((other for other in kept if _same_run(kept[other], run)), None):
+            kept[twin] = replace(kept[twin], scores=kept[twin].scores or run.scores)
+        else:
+            kept[path] = run
+    return {path: kept[path] for path in runs if path in kept}
+
+
 def find_runs(paths: list[Path]) -> tuple[list[Run], list[str]]:
     """Reads each path as a run or a folder of runs, and also gives warnings of what could not be read."""
     runs: dict[Path, Run] = {}
@@ -92,9 +126,13 @@ def find_runs(paths: list[Path]) -> tuple[list[Run], list[str]]:
             warnings.append(f"{path} is left out, since its summary.json is missing or damaged")
             continue
         summary["identity"]["start"] = summary["identity"].get("start") or _start(folder, warnings)
-        runs[whole] = Run(whole.name, summary, folder.metrics())
+        # The summary is read again, in case the run ended between the first reading and the look at its lock.
+        if summary["status"] == "running" and folder.was_abandoned() and folder.summary().get("status") == "running":
+            summary["status"] = KILLED
+        runs[whole] = Run(whole.name, summary, folder.metrics(), folder.scores())
     if not runs:
         raise BadInput(f"no run to report on: {warnings[0]}")
+    runs = _one_for_all_nodes(runs)
     names = Counter(run.name for run in runs.values())
     named = [replace(r, name=f"{path.parent.name}/{r.name}") if names[r.name] > 1 else r for path, r in runs.items()]
     return named, warnings

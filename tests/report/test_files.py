@@ -142,6 +142,7 @@ def test_real_forks_are_told_apart_and_a_new_run_is_a_seed_of_the_first_releases
     }
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_every_form_of_a_report(cli):
     names = ["<script>alert(1)<|script>", "=1+1", "[red]$\\x$"]
     cli("pretrain --config tiny.yaml --steps 4 --stop-at 3 --diagnostics --out", names[0])
