@@ -14,7 +14,7 @@ from eftdist.launcher.hardware import Machine
 from eftdist.launcher.placement import find_placement
 from eftdist.models.shapes import find_model
 from eftdist.models.spec import model_spec
-from eftdist.plan import estimates
+from eftdist.plan import estimates, fitting
 from eftdist.reporter import Reporter
 from eftdist.train.job import configure, default_out
 
@@ -171,7 +171,7 @@ def test_defaults_follow_the_card():
     with pytest.raises(BadInput, match="V100 has no bf16"):
         settle(machine=old, precision="bf16")
     plan = Plan(settle(model="llama-350m", batch_size=512), CARD, model_spec("llama-350m", 32128, 256), 4, 4, 1)
-    fitted = estimates.with_micro_batch(plan)
+    fitted = fitting.fitted(plan)
     memory, doubled = estimates.memory(fitted), estimates.memory(replace(plan, micro_batch=2 * fitted.micro_batch))
     assert sum(memory.values()) < estimates.memory_budget(plan) < sum(doubled.values())
     assert sum(memory[part] for part in ("weights", "gradients", "optimizer")) / plan.model.parameters == 4 + 8 / 4
