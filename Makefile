@@ -18,13 +18,13 @@ test-all: .venv/installed
 	$(BIN)/pytest $(WORKERS)
 
 # The quick tests on the lowest versions that pyproject.toml allows; TESTS=tests/data picks others. The second
-# environment takes all else from the first, torch included.
+# environment takes all else from the first, torch included, but not its pytest plugins, which may not fit.
 TESTS ?= -m "not slow"
 test-lowest: .venv/installed
 	$(PYTHON) -m venv .venv/lowest
 	echo $(CURDIR)/.venv/lib/python3*/site-packages > $$(echo .venv/lowest/lib/python3*/site-packages)/base.pth
 	.venv/lowest/bin/pip install --quiet $$(sed -nE '/torch|setuptools/d; s/.*"([a-z_]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
-	.venv/lowest/bin/python -m pytest $(WORKERS) $(TESTS)
+	.venv/lowest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout $(WORKERS) $(TESTS)
 
 # The CUDA kernels with no GPU: generated, compiled, and interpreted against eager. Triton gets a folder of
 # its own, so that the other targets run without it.

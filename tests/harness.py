@@ -111,10 +111,13 @@ class Command:
 
     def until(self, condition, timeout=120):
         deadline = time.monotonic() + timeout
-        while not condition():
+        while True:
+            began = time.thread_time()
+            if condition():
+                return
             assert self.process.is_alive() or condition(), self.output
             assert time.monotonic() < deadline, self.output
-            time.sleep(0.005)
+            time.sleep(max(0.005, 20 * (time.thread_time() - began)))  # polling takes at most 5% of a core
 
 
 class Cli:

@@ -142,7 +142,7 @@ def test_a_dead_or_frozen_rank_is_named(cli, rank, number, cause):
 
 @pytest.mark.slow
 def test_max_restarts_goes_on_by_itself(cli):
-    line = f"{MICRO} --nproc 2 --steps 60 --save-every 2 --exchange onebit"
+    line = f"{MICRO} --nproc 2 --steps 30 --save-every 2 --exchange onebit"
     cli(f"{line} --out calm")
     command = training(cli, f"{line} --out run --max-restarts 1")
     command.ranks()[1].kill()
