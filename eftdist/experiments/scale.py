@@ -9,8 +9,8 @@ from typing import Any
 
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.config.exchanges import EXCHANGES
-from eftdist.config.overrides import Overrides
-from eftdist.config.settings import ROUND_SETTINGS, Settings, parse
+from eftdist.config.overrides import Overrides, as_settings
+from eftdist.config.settings import ROUND_SETTINGS, parse
 from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
 from eftdist.experiments import network, projection
@@ -58,7 +58,7 @@ def cases(
     nprocs: list[int],
     link: float | None,
 ) -> list[Case]:
-    batch, found = parse(given).get("batch_size", Settings.batch_size), []
+    batch, found = as_settings(parse(given)).batch_size, []
     for scaling, exchange, count, nproc in product(scalings, exchanges, sorted(nodes), sorted(nprocs)):
         rows = batch * (count * nproc if scaling == "weak" else 1)
         check_batch_fits(rows, count * nproc)
