@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -141,6 +142,11 @@ class _Trials:
         whole, expected_whole = (torch.cat([x.flatten() for x in each]) for each in (weights, expected))
         return self._if_replicas_agree(weights, within([whole], [expected_whole], 5e-2))
 
+    def offloaded(self) -> Outcome:
+        """On a GPU this is what runs the pinned buffers and the copy streams."""
+        weights = self._run(replace(self._plan(self._opt, _random), auto_offload="optimizer"))
+        return self._count_wrong(weights, weights, self._eager())
+
     def resume(self) -> Outcome:
         plan, world = self._plan(self._opt, _random), self._world
         neighbours = [rank for rank in range(world.size) if world.node_of(rank) == world.node_of(world.rank)]
@@ -170,5 +176,6 @@ def exchange_checks(bench: Bench) -> Iterator[Check]:
         for opt, flags in ((Settings.opt, avoid), ("muon", f"--opt {Settings.opt}")) if kind.exact else ():
             yield Check(f"exchange {name} with {opt}", flags, partial(trials[name].one_process, opt))
         yield Check(f"exchange {name}, resumed", avoid, trials[name].resume)
+        yield Check(f"exchange {name}, offloaded", "--offload none", trials[name].offloaded)
     for name in EXCHANGES:
         yield Check(f"exchange {name}, fused", "--no-compile", trials[name].fused, bench.not_compiled)

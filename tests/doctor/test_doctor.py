@@ -39,7 +39,7 @@ def test_two_sound_nodes_pass_and_measure_their_link(cli):
     report, table = report_in(first.wait()), second.wait()
     passed = with_result(report, "ok")
     assert report["passed"] and len(report["nodes"]) == 2
-    assert {f"exchange {name}{how}" for name in EXCHANGES for how in ("", ", resumed")} <= passed.keys()
+    assert {f"exchange {name}{how}" for name in EXCHANGES for how in ("", ", resumed", ", offloaded")} <= passed.keys()
     assert all(rank["tokens_per_s"] > 0 for rank in passed["speed"]["ranks"]) and len(passed["speed"]["ranks"]) == 4
     assert passed["link"]["ranks"][0]["bits_per_s"] > 0
     assert with_result(report, "skipped")["pass, compiled"]["detail"] == "--no-compile"
