@@ -26,7 +26,7 @@ from eftdist.exchange import ShardedOptimizer
 from eftdist.launcher.hardware import peak_memory, probe
 from eftdist.models.spec import model_spec
 from eftdist.optim import EFToM
-from eftdist.plan.estimates import with_micro_batch
+from eftdist.plan.fitting import fitted
 from eftdist.reporter import Reporter
 from eftdist.train.batches import Batcher
 from eftdist.train.job import Job
@@ -44,11 +44,11 @@ def timed(work: Callable[[], Any], device: torch.device) -> float:
 
 def ours(job: Job, device: torch.device, compiled: bool, exchange: str) -> tuple[Any, int]:
     s = replace(job.settings, exchange=exchange)
-    plan = with_micro_batch(Plan(s, job.machine, job.model, 1, 1, 1, compiled))
+    plan = fitted(Plan(s, job.machine, job.model, 1, 1, 1, compiled))
     model = job.model.build(torch.float32 if s.precision == "fp32" else torch.bfloat16, device, 0)
     alone: Any = SimpleNamespace(rank=0, size=1, ranks_per_node=1)  # all that an engine's step asks of a world of one
     engine = ShardedEngine(model, plan, alone, None, Reporter())
-    return lambda batch: engine._train(batch, 1e-4), plan.micro_batch
+    return lambda batch: engine.train_step(batch, 1e-4), plan.micro_batch
 
 
 def peer(job: Job, device: torch.device, mode: str | None, rows: int) -> tuple[Any, int]:
