@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -39,7 +40,7 @@ def arguments(description: str | None, steps: int) -> argparse.ArgumentParser:
     return parser
 
 
-def small_run(args: argparse.Namespace) -> dict[str, Any]:
+def small_run(args: argparse.Namespace, vocabulary: int = VOCABULARY) -> dict[str, Any]:
     """Returns the small model's settings. It gets its own BPE, since T5's output head would dwarf the rest of it."""
     path = args.out / "tokenizer.json"
     if not path.exists():
@@ -48,7 +49,7 @@ def small_run(args: argparse.Namespace) -> dict[str, Any]:
         bpe.decoder = tokenizers.decoders.ByteLevel()
         alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
         trainer = tokenizers.trainers.BpeTrainer(
-            vocab_size=VOCABULARY, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
+            vocab_size=vocabulary, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
         )
         documents = find_source(args.data, None, "text", Reporter()).train[0].documents()
         bpe.train_from_iterator((text for text, _ in zip(documents, range(5000), strict=False)), trainer)
@@ -101,6 +102,14 @@ def val_losses(out: Path, base: Values, variants: list[Values]) -> list[float]:
     return [summary["val_loss"] if summary["status"] == "done" else math.inf for summary in found]
 
 
+def cost_to_reach(target: float, losses_by_cost: dict[float, float]) -> float:
+    """Interpolates the tokens or time at which a full schedule ends at `target`, or NaN if no two runs straddle it."""
+    for (short, higher), (long, lower) in pairwise(sorted(losses_by_cost.items())):
+        if lower <= target < higher:
+            return short * (long / short) ** ((higher - target) / (higher - lower))
+    return math.nan
+
+
 def length_to_reach(
     target: float, loss_at: Callable[[float], float], first: float, tries: int = 4, stride: float = 1.2
 ) -> float:
@@ -113,8 +122,7 @@ def length_to_reach(
         losses[factor] = loss_at(factor)
         above, below = ([x for x in losses if (losses[x] > target) == side] for side in (True, False))
         if above and below:
-            short, long = max(above), min(below)
-            return short * (long / short) ** ((losses[short] - target) / (losses[short] - losses[long]))
+            return cost_to_reach(target, losses)
         factor = round(max(losses) * stride if above else min(losses) / stride, 2)
     return math.nan
 

@@ -13,20 +13,20 @@ SCRIPTS = {
     "kills": ("--kills 1 --smoke", None),
     "links.churn": (f"{BRIEF} 150 --events 5", "churn.json"),
     "links.members": (f"{BRIEF} 18", "members.json"),
-    "links.second_box": (f"{BRIEF} 3", "second_box_targets.json"),
     "links.slow_link": (f"{BRIEF} 3", "slow_link.json"),
+    "links.two_boxes": (f"{BRIEF} 4", "two_boxes.json"),
     "loss.accumulation": (f"{BRIEF} 4", "accumulation.json"),
     "loss.comparison": (f"{BRIEF} 4", "report/report.md"),
     "loss.muon": (f"{BRIEF} 4", "search.json"),
-    "loss.nodes": (f"{BRIEF} 4", "nodes_loss.json"),
     "loss.onebit": (f"{BRIEF} 4", "onebit_loss.json"),
     "loss.onebit_map": (f"{BRIEF} 4", "onebit_map.json"),
     "loss.ranks": (f"{BRIEF} 4", "ranks_loss.json"),
     "muon_ranks": ("--out out --model llama-9m --ranks 2", "muon_ranks.json"),
+    "nodes.gain": (f"{BRIEF} 2", "gain.png"),
     "overheads": (f"{BRIEF} 12", "save.json"),
     "step": ("--data corpus.txt --out out --smoke --steps 2 --batch-size 1", "update.json"),
 }
-HELPERS = {"common", "loss.candidates", "links.boxes", "links.link_peers", "links.round_peers"}
+HELPERS = {"common", "loss.candidates", "links.boxes", "links.link_peers", "nodes.methods", "nodes.replicas"}
 
 
 def test_every_script_is_listed():
