@@ -97,7 +97,7 @@ def _first_weights(job: Job, engine: OuterEngine) -> FirstWeights | None:
 
 def describe_run(job: Job, model: Any, engine: OuterEngine, is_leader: bool) -> Run:
     """Every rank must call it."""
-    origin = job.origin and job.origin | {"identity": {}, "start": _without_paths(job.origin)["start"]}
+    origin = job.origin and _without_paths(job.origin) | {"identity": _without_paths(job.origin["identity"])}
     return Run(
         _shared_settings(job.settings),
         _without_paths(job.identity),

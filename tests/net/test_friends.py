@@ -131,7 +131,7 @@ def test_a_run_from_local_weights_uploads_them_once_and_a_friend_needs_no_copy(c
     pause(friend)
     friend = homes.join(1)
     homes.until_steps(friend, 1, nodes=2)
-    assert "dropped" not in first.output
+    assert "dropped" not in first.output and str(cli.folder) not in (cli.folder / "hub/run.json").read_text()
 
 
 @pytest.mark.slow
