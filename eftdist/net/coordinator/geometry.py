@@ -3,8 +3,7 @@
 import math
 from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from eftdist.comm.codec import BLOCK
 from eftdist.net.protocol import Run
@@ -14,7 +13,7 @@ from eftdist.parallel.ownership import length
 
 BLOCK_BYTES = BLOCK * 4  # in float32
 # The coordinator works on this many blocks at a time. Their temporaries then stay in a core's cache.
-CHUNK_BLOCKS = 512
+CHUNK_BLOCKS = 1024
 
 
 class Geometry:
@@ -40,15 +39,15 @@ class Geometry:
         return sum(map(self.fragment_bytes, range(len(self.fragments))))
 
     @cached_property
-    def _real(self) -> Tensor:
-        real = torch.full((self._run.blocks,), BLOCK, dtype=torch.int32)
+    def _real(self) -> np.ndarray:
+        real = np.full(self._run.blocks, BLOCK, np.uint8)
         for parameter in self._run.parameters:
             whole_blocks, rest = divmod(math.prod(parameter.shape), BLOCK)
             if rest:
                 real[parameter.first_block + whole_blocks] = rest
         return real
 
-    def real(self, index: int) -> Tensor:
+    def real(self, index: int) -> np.ndarray:
         """Returns how many elements of each of a fragment's blocks are not padding."""
         return self._real[self.fragments[index]]
 

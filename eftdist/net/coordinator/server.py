@@ -18,6 +18,7 @@ from eftdist.errors import BadInput, gist
 from eftdist.net import protocol as p
 from eftdist.net.connection import CONNECTION_ERRORS, WEBSOCKET_OPTIONS, Connection, chunk_spans
 from eftdist.net.coordinator.geometry import Geometry
+from eftdist.net.coordinator.kernels import keep_freed_memory
 from eftdist.net.coordinator.run import CoordinatedRun
 from eftdist.net.coordinator.session import send_fragment
 from eftdist.net.coordinator.status import NO_RUN, run_status
@@ -56,6 +57,7 @@ class Coordinator:
         # Idle connections are closed only after a while, and until then must not use up all file descriptors.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        keep_freed_memory()
         asyncio.run(self._serve(listener, secret, until))
 
     async def _serve(self, listener: socket.socket, secret: bytes, until: Callable[[], bool]) -> None:

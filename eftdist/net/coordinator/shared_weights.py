@@ -9,13 +9,11 @@ import re
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from eftdist.comm.codec import BLOCK
 from eftdist.net.coordinator.geometry import BLOCK_BYTES, Geometry
-from eftdist.net.coordinator.relay import weighted_sum
-from eftdist.outer.arithmetic import checksum, step_shared
+from eftdist.net.coordinator.kernels import checksum, step_shared
 from eftdist.outer.messages import Decision
 from eftdist.parallel.ownership import length
 
@@ -30,16 +28,16 @@ class Version(NamedTuple):
         return f"fragment-{self.fragment:02}-turn-{self.turn}-sum-{self.checksum}"
 
 
-def read_blocks(file: BinaryIO, blocks: slice, offset: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Reads [blocks, 128] from a file that has such rows from byte `offset` on. Past its end they are zero."""
-    values = torch.zeros(length(blocks), BLOCK, dtype=dtype)
-    os.preadv(file.fileno(), [values.view(torch.uint8).numpy().data], offset + blocks.start * BLOCK * dtype.itemsize)
+def read_blocks(file: BinaryIO, blocks: slice, offset: int = 0) -> np.ndarray:
+    """Reads [blocks, 128] float32 from a file that has such rows from byte `offset` on. Past its end they are zero."""
+    values = np.zeros((length(blocks), BLOCK), np.float32)
+    os.preadv(file.fileno(), [values.data], offset + blocks.start * BLOCK_BYTES)
     return values
 
 
-def write_blocks(file: BinaryIO, values: Tensor, first_block: int, offset: int = 0) -> None:
-    file.seek(offset + first_block * BLOCK * values.itemsize)
-    file.write(values.view(torch.uint8).numpy().data)
+def write_blocks(file: BinaryIO, values: np.ndarray, first_block: int, offset: int = 0) -> None:
+    file.seek(offset + first_block * BLOCK_BYTES)
+    file.write(values.data)
 
 
 class SharedWeights:
@@ -64,7 +62,7 @@ class SharedWeights:
 
     def checksum_of(self, index: int, path: Path) -> int:
         with path.open("rb") as file:
-            return sum(int(checksum(read_blocks(file, chunk))) for chunk in self._geometry.chunks(index)) % 2**64
+            return sum(checksum(read_blocks(file, chunk)) for chunk in self._geometry.chunks(index)) % 2**64
 
     def install(self, version: Version, draft: Path) -> None:
         before = self.versions.get(version.fragment)
@@ -77,7 +75,7 @@ class SharedWeights:
         if version := self.versions.pop(index, None):
             self.path(version).unlink()
 
-    def apply(self, decision: Decision, parts: list[Tensor]) -> bool:
+    def apply(self, decision: Decision, parts: list[np.ndarray]) -> bool:
         """Takes a turn's outer step, with the bits that the nodes get. Returns False, and changes nothing, if the
         fragment's file turns out to be damaged."""
         geometry = self._geometry
@@ -87,19 +85,16 @@ class SharedWeights:
             self.path(before).rename(self.path(before._replace(turn=decision.turn + 1)))
             self.versions[index] = before._replace(turn=decision.turn + 1)
             return True
-        lr, beta, *weights = torch.tensor([decision.lr, decision.beta, *decision.weights], dtype=torch.float32)
+        factors = [decision.lr, decision.beta, *decision.weights]
         v_offset, draft = len(real) * BLOCK_BYTES, self._folder / "draft"
         sum_before = sum_after = 0
         with self.path(before).open("rb") as old, draft.open("wb") as new:
             for chunk in geometry.chunks(index):
                 s = read_blocks(old, chunk)
                 v = read_blocks(old, chunk, v_offset) if geometry.has_momentum else None
-                g = torch.zeros(s.shape, dtype=torch.float64)
-                for part, weight in zip(parts, weights, strict=True):
-                    g.add_(weighted_sum([part[chunk]], [1.0], real[chunk]), alpha=float(weight))
-                sum_before += int(checksum(s))
-                step_shared(s, v, g, lr, beta)
-                sum_after += int(checksum(s))
+                sum_before += checksum(s)
+                step_shared(s, v, [part[chunk] for part in parts], real[chunk], factors)
+                sum_after += checksum(s)
                 write_blocks(new, s, chunk.start)
                 if v is not None:
                     write_blocks(new, v, chunk.start, v_offset)

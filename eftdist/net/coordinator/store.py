@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -157,21 +158,25 @@ class Store:
         weights = screened.weights()
         if len(weights) <= MOST_NODES_FORWARDED:
             return screened, [uploads[node] for node in screened.accepted if weights], weights
-        return screened, self._write_mean([each.signs for each in screened.accepted.values()], weights), [1.0, 1.0]
+        return (
+            screened,
+            self._write_mean([each.signs.numpy() for each in screened.accepted.values()], weights),
+            [1.0, 1.0],
+        )
 
-    def _write_mean(self, messages: list[Tensor], weights: list[float]) -> list[str]:
+    def _write_mean(self, messages: list[np.ndarray], weights: list[float]) -> list[str]:
         index = self.geometry.index_of(self.head)
-        real, parts = self.geometry.real(index), torch.zeros(2, self.geometry.width, MESSAGE_BYTES, dtype=torch.uint8)
+        real, parts = self.geometry.real(index), np.zeros((2, self.geometry.width, MESSAGE_BYTES), np.uint8)
         path = self.folder / f"residual-{index:02}"
         path.touch()
         with path.open("r+b") as file:
             for chunk in self.geometry.chunks(index):
-                residual = read_blocks(file, chunk, dtype=torch.bfloat16)
+                residual = read_blocks(file, chunk)
                 parts[:, chunk] = compress_mean([each[chunk] for each in messages], weights, residual, real[chunk])
                 write_blocks(file, residual, chunk.start)
         names = [self.new_part(self.head) for _ in parts]
         for name, part in zip(names, parts, strict=True):
-            self.part_path(name).write_bytes(part.numpy().data)
+            self.part_path(name).write_bytes(part.data)
         return names
 
     def append(self, record: Record) -> None:
@@ -194,7 +199,7 @@ class Store:
                 self.shared.discard(index)
 
     def _apply(self, record: Record) -> bool:
-        parts = [signs_in(_mapped(self.part_path(name)), self.geometry.width) for name in record.parts]
+        parts = [signs_in(_mapped(self.part_path(name)), self.geometry.width).numpy() for name in record.parts]
         return self.shared.apply(record.decision, parts)
 
     def add_fragment(self, index: int, turn: int, draft: Path, expected_checksum: int | None = None) -> bool:
@@ -240,5 +245,5 @@ class Store:
     @staticmethod
     def bytes_needed(geometry: Geometry) -> int:
         """Returns the most that the folder will hold: the weights, as much again in turns, and the mean's residual."""
-        residual = sum(map(geometry.weight_bytes, range(len(geometry.fragments)))) // 2
+        residual = sum(map(geometry.weight_bytes, range(len(geometry.fragments))))
         return 2 * geometry.state_bytes + 2 * geometry.fragment_bytes(0) + residual
