@@ -34,7 +34,7 @@ class Message(NamedTuple):
 
     def to_bytes(self) -> bytes:
         status = self.status._replace(skipped_in_a_row=min(self.status.skipped_in_a_row, 2**16 - 1))
-        return _HEADER.pack(self.turn, self.tokens, self.checksum, *status) + self.signs.numpy().tobytes()
+        return b"".join([_HEADER.pack(self.turn, self.tokens, self.checksum, *status), self.signs.numpy().data])
 
     @classmethod
     def parse(cls, payload: Tensor, turn: int, blocks: int) -> Self:
