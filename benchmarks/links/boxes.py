@@ -7,22 +7,30 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Self
 
 from benchmarks.common import Values
 from eftdist import processes
 from eftdist.config.settings import parse
 from eftdist.experiments import network
 from eftdist.experiments.runner import last_words, start_run
+from eftdist.net import visitor
+from eftdist.net.coordinator.command import coordinate
+from eftdist.net.invite import Invite
+from eftdist.reporter import Reporter
 
 _SOL_PACKET, _PACKET_VNET_HDR, _PACKET_IGNORE_OUTGOING, _ETH_P_ALL = 263, 15, 23, 3
+_SO_RCVBUFFORCE = 33
 
 
-def move_in(namespace: str, core: int | None) -> None:
-    network.enter(namespace)
+def move_in(namespace: str | None, core: int | None) -> None:
+    if namespace:
+        network.enter(namespace)
     if core is not None:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[core % len(cores)]})
@@ -33,7 +41,8 @@ def log_of(out: Path, node: int) -> Path:
 
 
 def start_box(link: network.Network, node: int, values: Values, out: Path, *, own_core: bool) -> BaseProcess:
-    where = {"node_rank": node, "master_addr": link.address(0), "out": str(out / f"node{node}"), "resume": True}
+    where = {"node_rank": node, "out": str(out / f"node{node}"), "resume": True}
+    where |= {} if "invite" in values else {"master_addr": link.address(0)}
     enter = partial(move_in, link.namespace(node), node if own_core else None)
     return start_run(
         parse(where | values), log_of(out, node), cuda=False, environment={"OMP_NUM_THREADS": "1"}, enter=enter
@@ -47,33 +56,87 @@ def finish(boxes: dict[int, BaseProcess], out: Path, timeout: float = 3600) -> N
             raise SystemExit(f"node {node} ended with {box.exitcode}: {last_words(log_of(out, node))}")
 
 
-def _relay(namespace: str, seconds: float) -> None:
+def _hold_back(namespace: str, devices: tuple[str, str], seconds: float) -> None:
+    """Passes every frame between two devices, `seconds` late."""
     network.enter(namespace)
-    ends = [socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL)) for _ in range(2)]
-    for port, end in enumerate(ends):
+    ends = [socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL)) for _ in devices]
+    for device, end in zip(devices, ends, strict=True):
         for option in (_PACKET_VNET_HDR, _PACKET_IGNORE_OUTGOING):  # the first keeps segmentation and checksums' state
             end.setsockopt(_SOL_PACKET, option, 1)
-        end.bind((f"port{port}", 0))
+        end.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 2**25)
+        end.bind((device, 0))
     held: deque[tuple[float, socket.socket, bytes]] = deque()
     while True:
         for end in select.select(ends, [], [], max(0, held[0][0] - time.monotonic()) if held else None)[0]:
             held.append((time.monotonic() + seconds, ends[1 - ends.index(end)], end.recv(2**17)))
         while held and held[0][0] <= time.monotonic():
             _, other, frame = held.popleft()
-            other.send(frame)
+            with suppress(OSError):  # a full queue drops the frame, as a router's would
+                other.send(frame)
 
 
 @contextmanager
-def delayed(link: network.Network, round_trip: float) -> Iterator[None]:
-    """Between two nodes. Not every kernel has netem, so a process that holds each frame back replaces the switch."""
+def delayed(link: network.Network, round_trip: float, node: int = 0) -> Iterator[None]:
+    """Delays all that goes to and from one node. Not every kernel has netem, so a process holds each frame back."""
     if not round_trip:
         yield
         return
-    for port in ("port0", "port1"):
-        subprocess.run(["ip", "-n", link.namespace("switch"), "link", "set", port, "nomaster"], check=True)
-    relay = processes.start(_relay, link.namespace("switch"), round_trip / 2, cuda=False)
+    switch, port = link.namespace("switch"), f"port{node}"
+    for change in (f"set {port} nomaster", "add inner up master switch type veth peer name outer", "set outer up"):
+        subprocess.run(["ip", "-n", switch, "link", *change.split()], check=True)
+    relay = processes.start(_hold_back, switch, (port, "outer"), round_trip / 2, cuda=False)
     try:
         yield
     finally:
         relay.kill()
         relay.join()
+
+
+class _Log(Reporter):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def note(self, text: str) -> None:
+        with self._path.open("a") as file:
+            print(text, file=file)
+
+
+def _coordinate(namespace: str | None, core: int | None, folder: Path, address: str) -> None:
+    move_in(namespace, core)
+    coordinate(folder, address, None, None, _Log(folder.with_suffix(".log")))
+
+
+class Hub:
+    """A coordinator in a process of its own. Without a `link` it is on loopback."""
+
+    def __init__(
+        self, folder: Path, link: network.Network | None = None, node: int = 0, core: int | None = None
+    ) -> None:
+        self.folder, self._core = folder, core
+        self._namespace, self._address = (link.namespace(node), link.address(node)) if link else (None, "127.0.0.1")
+        self._visitor = ThreadPoolExecutor(1, initializer=partial(move_in, self._namespace, None))
+
+    def start(self) -> None:
+        self.process = processes.start(_coordinate, self._namespace, self._core, self.folder, self._address, cuda=False)
+        while not (self.folder / "invite").exists():
+            time.sleep(0.02)
+        self.invite = Invite.read(self.folder / "invite")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+    def status(self) -> Values | None:
+        """Returns None while the coordinator is down."""
+        try:
+            return self._visitor.submit(visitor.status, self.invite).result()
+        except visitor.NotYet:
+            return None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+        self._visitor.shutdown()

@@ -1,57 +1,40 @@
-"""Four nodes behind rate limits, through seeded kills, freezes, cuts and returns, against a run left alone. Needs root.
+"""Four homes and their coordinator, through seeded faults, against a run left alone. Needs root.
 
-The coordinator has a namespace of its own. Faults come by the run's step, and always spare one node that trains. Every
-message carries a checksum of its shared weights, and a node that sees two different ones ends with an error.
+Faults come by the run's step: a node is killed, frozen or cut off, or returns; the coordinator is killed; or a night
+falls, when everything stops and the machines come back one by one, in any order.
 """
 
 import argparse
 import json
 import random
-import re
 import shutil
-import subprocess
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import psutil
 
 from benchmarks.common import Values, arguments, show, small_run
-from benchmarks.links.boxes import finish, log_of, move_in, start_box
-from eftdist import processes
+from benchmarks.links.boxes import Hub, finish, start_box
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.experiments.network import Network
-from eftdist.membership.channel import listen
-from eftdist.membership.coordinator import Coordinator
 
 NODES, RATE, TIMEOUT = 4, 50e6, 4
-SECRET = b"known to this benchmark's nodes alone"
 HANG_SECONDS = 120
-
-
-def _coordinate(namespace: str, address: str) -> None:
-    move_in(namespace, None)
-    Coordinator(listen((address, 29_500)), SECRET, lambda line: None).run()
+NIGHTS_EVERY, COORDINATOR_KILLS_EVERY = 12, 8  # events
 
 
 @contextmanager
-def coordinated(nodes: int, rate: float, out: Path) -> Iterator[tuple[Network, Values]]:
-    """A network with a coordinator on it, and the settings that lead there."""
+def coordinated(nodes: int, rate: float, out: Path) -> Iterator[tuple[Network, Hub, Values]]:
+    """Yields homes that reach only a hub, the coordinator there, and the settings that lead to it."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
-    (out / "secret").write_bytes(SECRET)
-    with Network(nodes + 1, rate) as link:
-        coordinator = processes.start(_coordinate, link.namespace(nodes), link.address(nodes), cuda=False)
-        where = {"master_addr": link.address(nodes), "secret_file": str(out / "secret"), "rank_timeout": TIMEOUT}
-        try:
-            yield link, where | {"exchange": "local", "nodes": nodes, "min_nodes": 1}
-        finally:
-            coordinator.kill()
-            coordinator.join()
+    with Network(nodes + 1, rate, hub=nodes) as link, Hub(out / "hub", link, nodes) as hub:
+        yield link, hub, {"invite": str(out / "hub/invite"), "nodes": nodes, "rank_timeout": TIMEOUT}
 
 
 def last_line(out: Path, node: int) -> Values:
@@ -61,115 +44,124 @@ def last_line(out: Path, node: int) -> Values:
     return {"step": 0, "nodes": 0}
 
 
-def set_cable(link: Network, node: int, state: str) -> None:
-    subprocess.run(["ip", "-n", link.namespace("switch"), "link", "set", f"port{node}", state], check=True)
-
-
 class Churn:
-    def __init__(self, link: Network, values: Values, out: Path) -> None:
-        self._link, self._values, self._out = link, values, out
+    def __init__(self, link: Network, hub: Hub, values: Values, out: Path) -> None:
+        self._link, self._hub, self._values, self._out = link, hub, values, out
         self.boxes: dict[int, BaseProcess] = {node: self._start(node) for node in range(NODES)}
-        self.down: dict[int, tuple[str, int]] = {}  # the fault, and the run's step when it came
+        self.down: dict[int, str] = {}  # the fault, by node
         self.events: Counter[str] = Counter()
-        self.steps_while_cut = 0
+        self.step = self.falls = 0  # the run's shared step, and how often it was seen to fall
+        self._training: list[int] = []
 
     def _start(self, node: int) -> BaseProcess:
         return start_box(self._link, node, self._values, self._out, own_core=False)
 
     def _signal(self, node: int, action: str) -> None:
-        box = psutil.Process(self.boxes[node].pid)
-        for process in [box, *box.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                getattr(process, action)()
+        with suppress(psutil.NoSuchProcess):
+            box = psutil.Process(self.boxes[node].pid)
+            for process in [box, *box.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    getattr(process, action)()
 
-    def steps(self) -> dict[int, int]:
-        return {node: last_line(self._out, node)["step"] for node in range(NODES)}
+    def look(self) -> None:
+        if status := self._hub.status():
+            self.falls += status["step"] < self.step
+            self.step = status["step"]
+            self._training = [each["node"] for each in status["nodes"] if each["state"] == "training"]
 
     def wait_for(self, step: int) -> None:
-        reached, moved_at = 0, time.monotonic()
-        while reached < step:
-            time.sleep(0.05)
-            if (now := max(self.steps().values())) > reached:
-                reached, moved_at = now, time.monotonic()
+        reached, moved_at = self.step, time.monotonic()
+        while self.step < min(step, self._values["steps"]):
+            time.sleep(0.1)
+            self.look()
+            if self.step > reached:
+                reached, moved_at = self.step, time.monotonic()
             ended = [node for node, box in self.boxes.items() if box.exitcode and node not in self.down]
             if ended or time.monotonic() - moved_at > HANG_SECONDS:
                 raise SystemExit(f"the run hangs at step {reached}, or nodes {ended} ended; see {self._out}")
 
     def strike(self, node: int, fault: str) -> None:
         # A save takes milliseconds here, so every other kill or freeze lies in wait for one.
-        drafts, deadline = self._out / f"node{node}/checkpoints", time.monotonic() + 1.5 * (self.events.total() % 2)
+        drafts, deadline = self._out / f"node{node}/checkpoints", time.monotonic() + 0.5 * (self.events.total() % 2)
         while fault != "cut" and time.monotonic() < deadline and not any(drafts.glob("*.partial")):
             time.sleep(0.001)
-        set_cable(self._link, node, "down") if fault == "cut" else self._signal(node, fault)
-        behind = self.steps()[node] < max(self.steps().values()) - 50
-        self.events[fault + (" while joining" if behind else " in a save" * any(drafts.glob("*.partial")))] += 1
-        self.down[node] = (fault, max(self.steps().values()))
+        self._link.set_cable(node, "down") if fault == "cut" else self._signal(node, fault)
+        when = " while joining" if node not in self._training else " in a save" * any(drafts.glob("*.partial"))
+        self.events[fault + when] += 1
+        self.down[node] = fault
 
     def restore(self, node: int) -> None:
-        fault, step = self.down.pop(node)
+        fault = self.down.pop(node)
         if fault == "cut":
-            self.steps_while_cut = max(self.steps_while_cut, last_line(self._out, node)["step"] - step)
-            set_cable(self._link, node, "up")
+            self._link.set_cable(node, "up")
         elif fault == "suspend":
             self._signal(node, "resume")
         else:
             self.boxes[node].join()
             self.boxes[node] = self._start(node)
-        self.events["return"] += 1
 
-    def happen(self, chance: random.Random) -> None:
-        steps = self.steps()
-        spared = max((node for node in range(NODES) if node not in self.down), key=steps.__getitem__)
-        targets = [node for node in range(NODES) if node != spared and node not in self.down]
-        if self.down and (not targets or chance.random() < 0.7):
+    def night(self, chance: random.Random) -> None:
+        """All machines stop, by a signal or by a power cut. The first node to return must go on alone."""
+        for node in list(self.down):
+            self.restore(node)
+        for node in chance.sample(range(NODES), NODES):
+            self._signal(node, chance.choice(["kill", "terminate"]))
+            self.down[node] = "off"
+            self.boxes[node].join(HANG_SECONDS)
+        self.look()
+        self._hub.kill()
+        first, *later = chance.sample(range(NODES), NODES)
+        for start in chance.sample([self._hub.start, partial(self.restore, first)], 2):
+            start()
+        self.wait_for(self.step + 1)
+        for node in later:
+            self.restore(node)
+        self.events["night"] += 1
+
+    def happen(self, number: int, chance: random.Random) -> None:
+        targets = [node for node in range(NODES) if node not in self.down]
+        if number % NIGHTS_EVERY == 3:
+            self.night(chance)
+        elif number % COORDINATOR_KILLS_EVERY == 1:
+            self._hub.kill()
+            self._hub.start()
+            self.events["kill of the coordinator"] += 1
+        elif self.down and (len(targets) == 1 or chance.random() < 0.6):
             self.restore(chance.choice(sorted(self.down)))
+            self.events["return"] += 1
         else:
             self.strike(chance.choice(targets), chance.choice(["kill", "suspend", "cut"]))
 
 
-def steps_lost(out: Path) -> int:
-    """Gaps in a node's steps that no joining of its own explains, and steps that the run as a whole took twice."""
-    lost = 0
-    for node in range(NODES):
-        log = log_of(out, node).read_text()
-        joins = {int(step.replace(",", "")) for step in re.findall(r"Joined the run after step ([\d,]+)", log)}
-        steps = [record["step"] for record in RunFolder(out / f"node{node}").metrics() if record["loss"]]
-        lost += sum(after - before - 1 for before, after in pairwise(steps) if after - 1 not in joins)
-        lost += log.count("Resuming after")
-    return lost
-
-
-def came_too_late(box: BaseProcess, log: Path) -> bool:
-    """Waits for a node's end."""
-    box.join(10 * HANG_SECONDS)
-    return "finished without this node" in log.read_text()
-
-
 def run(args: argparse.Namespace, events: int, out: Path) -> Values:
-    with coordinated(NODES, RATE, out) as (link, where):
-        values = small_run(args) | where | {"log_every": 1, "save_every": 25, "keep": 2, "compile": False}
-        churn, chance = Churn(link, values, out), random.Random(0)
+    with coordinated(NODES, RATE, out) as (link, hub, where):
+        values = small_run(args) | where | {"sync_every": 8, "save_every": 25, "keep": 2, "compile": False}
+        churn, chance = Churn(link, hub, values, out), random.Random(0)
         try:
             for event in range(events):
                 churn.wait_for(round(0.85 * args.steps * (event + chance.uniform(0.5, 1.5)) / events))
-                churn.happen(chance)
+                churn.happen(event, chance)
             for node in list(churn.down):
                 churn.restore(node)
-            there = {node: box for node, box in churn.boxes.items() if not came_too_late(box, log_of(out, node))}
-            finish(there, out, 0)
+            churn.wait_for(args.steps)
+            finish(churn.boxes, out, HANG_SECONDS)
         finally:
             for box in churn.boxes.values():
                 box.kill()
-    models = {(out / f"node{node}/model/model.safetensors").read_bytes() for node in there}
-    facts = {"events": dict(churn.events), "steps lost": steps_lost(out), "different models": len(models) - 1}
-    facts |= {"nodes at the end": len(there)}
-    loss = RunFolder(out / f"node{min(there)}").summary()["val_loss"]
-    return facts | {"most steps of a node cut off": churn.steps_while_cut, "validation loss": round(loss, 4)}
+    models = {(out / f"node{node}/model/model.safetensors").read_bytes() for node in range(NODES)}
+    return {
+        "events": dict(churn.events),
+        "times that the shared step fell": churn.falls,
+        "messages dropped": (out / "hub.log").read_text().count("was dropped"),
+        "checkpoints called damaged": len(list(out.glob("node*/checkpoints/*damaged*"))),
+        "different models": len(models) - 1,
+        "validation loss": round(RunFolder(out / "node0").summary()["val_loss"], 4),
+    }
 
 
 def main() -> None:
-    parser = arguments(__doc__, steps=3000)
-    parser.add_argument("--events", type=int, default=100)
+    parser = arguments(__doc__, steps=1500)
+    parser.add_argument("--events", type=int, default=60)
     args = parser.parse_args()
     churned = run(args, args.events, args.out / "churned")
     print(churned, flush=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.common import Values, arguments, show, small_run
 from benchmarks.links.boxes import finish, log_of, start_box
-from benchmarks.links.churn import TIMEOUT, coordinated, last_line, set_cable
+from benchmarks.links.churn import TIMEOUT, coordinated, last_line
 from eftdist import processes
 from eftdist.checkpoint.run_folder import RunFolder
 
@@ -32,7 +32,7 @@ def seconds_a_step(records: list[Values], first: int, last: int) -> float:
 
 def losing_and_joining(args: argparse.Namespace, base: Values) -> list[list[str]]:
     out, stretch = args.out / "members", args.steps // 3
-    with coordinated(2, HOME_RATE, out) as (link, where):
+    with coordinated(2, HOME_RATE, out) as (link, _, where):
         values = base | where | {"log_every": 1, "steps": 20_000}
         boxes = [start_box(link, node, values, out, own_core=True) for node in range(2)]
         try:
@@ -43,7 +43,7 @@ def losing_and_joining(args: argparse.Namespace, base: Values) -> list[list[str]
             boxes[1] = start_box(link, 1, values, out, own_core=True)
             joined = until(out, 0, returned, 2)
             cut = until(out, 0, joined + stretch, 2)
-            set_cable(link, 1, "down")
+            link.set_cable(1, "down")
             until(out, 0, cut + stretch, 1)
         finally:
             for box in boxes:
@@ -69,7 +69,7 @@ def _hog() -> None:
 def speed(args: argparse.Namespace, values: Values, name: str, nodes: list[int]) -> float:
     """Tokens a second over a run's second half."""
     out = args.out / name
-    with coordinated(2, 1e9, out) as (link, where):
+    with coordinated(2, 1e9, out) as (link, _, where):
         own = values | where | {"nodes": len(nodes), "log_every": 1}
         finish({node: start_box(link, node, own, out, own_core=True) for node in nodes}, out)
     records = RunFolder(log_of(out, nodes[0]).with_suffix("")).metrics()

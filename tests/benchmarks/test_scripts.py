@@ -6,12 +6,17 @@ import pkgutil
 import pytest
 
 import benchmarks
-from tests.harness import needs_namespaces
+from tests.harness import free_port, needs_namespaces
 
 BRIEF = "--data corpus.txt --out out --smoke --steps"
 SCRIPTS = {
     "kills": ("--kills 1 --smoke", None),
     "links.churn": (f"{BRIEF} 150 --events 5", "churn.json"),
+    "links.coordinator": (
+        f"--out out --model llama-9m --nodes 4 --fragments 2 --port {free_port()}",
+        "coordinator.json",
+    ),
+    "links.full_size": ("--out out --model llama-9m --fragments 16 --turns 1", "full_size.json"),
     "links.members": (f"{BRIEF} 18", "members.json"),
     "links.slow_link": (f"{BRIEF} 3", "slow_link.json"),
     "links.two_boxes": (f"{BRIEF} 4", "two_boxes.json"),
@@ -26,7 +31,15 @@ SCRIPTS = {
     "overheads": (f"{BRIEF} 12", "save.json"),
     "step": ("--data corpus.txt --out out --smoke --steps 2 --batch-size 1", "update.json"),
 }
-HELPERS = {"common", "loss.candidates", "links.boxes", "links.link_peers", "nodes.methods", "nodes.replicas"}
+HELPERS = {
+    "common",
+    "loss.candidates",
+    "links.boxes",
+    "links.stand_ins",
+    "links.link_peers",
+    "nodes.methods",
+    "nodes.replicas",
+}
 
 
 def test_every_script_is_listed():
@@ -42,4 +55,7 @@ def test_a_script_runs(cli, name):
     assert (cli.folder / "out" / result).stat().st_size if result else "bit-identical" in output
     if name == "links.churn":
         facts = {row[""]: row["with faults"] for row in json.loads((cli.folder / "out" / result).read_text())}
-        assert sum(facts["events"].values()) >= 5 and facts["steps lost"] == facts["different models"] == 0
+        assert (
+            sum(facts["events"].values()) >= 5
+            and facts["times that the shared step fell"] == facts["different models"] == 0
+        )
