@@ -18,7 +18,7 @@ from eftdist.data.tokenizer import T5_SIZE
 from eftdist.models.shapes import padded_vocabulary
 from eftdist.models.spec import model_spec
 from eftdist.net import protocol as p
-from eftdist.net.client import CoordinatorLink, SharedFragment
+from eftdist.net.client import CoordinatorLink, SharedRows
 from eftdist.net.invite import Invite
 from eftdist.outer.loop import OuterLoop
 from eftdist.outer.messages import Decision, Delivery, Status
@@ -93,7 +93,7 @@ class StandIn(threading.Thread):
             case Delivery():
                 self.loop.apply(event)
                 self.link.post(p.Needs(self.loop.turn))
-            case SharedFragment(fragment) if fragment == len(self.loop.fragments) - 1:
+            case SharedRows(fragment, ends_fragment=True) if fragment == len(self.loop.fragments) - 1:
                 self.link.post(p.Needs(self.loop.turn))
             case p.Start(turn, step):
                 self.loop.move_to(step or 0, turn)

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from eftdist.comm.codec import BLOCK
 from eftdist.net import protocol as p
 from eftdist.net.connection import CONNECTION_ERRORS, Connection, WrongSecret, chunk_spans, connect, explain
 from eftdist.net.invite import Invite
 from eftdist.outer.messages import Delivery
 
+_ROW_BYTES, _PIECE_BYTES = 4 * BLOCK, 2**24
 _POLL_SECONDS = 0.25  # after which `receive` returns, so that its caller can look for signals
 _HEARTBEAT_SECONDS = 1.0
 _RETRY_SECONDS = (0.05, 0.2, 0.5, 1.0)  # the last repeats
@@ -29,10 +31,14 @@ class Idle(NamedTuple):
     downloaded: int  # bytes of the shared weights, since the last `Download`
 
 
-class SharedFragment(NamedTuple):
+class SharedRows(NamedTuple):
+    """The next blocks of a fragment of s and v. They come in pieces, so that a node never holds a second copy."""
+
     fragment: int
     turn: int
+    first_row: int
     content: bytearray
+    ends_fragment: bool
 
 
 class CoordinatorLink:
@@ -69,7 +75,7 @@ class CoordinatorLink:
         self._loop.call_soon_threadsafe(self._add_message, turn, payload)
 
     def receive(self, turn: int) -> object:
-        """Returns the next `Delivery`, `SharedFragment` or order from the coordinator; or else, soon, `Idle`."""
+        """Returns the next `Delivery`, `SharedRows` or order from the coordinator; or else, soon, `Idle`."""
         began = time.perf_counter()
         try:
             event = self._events.get(timeout=_POLL_SECONDS)
@@ -247,8 +253,10 @@ class CoordinatorLink:
                 self._fragment = self._fragment if offset else bytearray()
                 self._fragment.extend(data)
                 self._downloaded += len(data)
-                if len(self._fragment) == size:
-                    self._events.put(SharedFragment(index, turn, self._fragment))
+                end, has_whole_rows = offset + len(data), len(self._fragment) % _ROW_BYTES == 0
+                if end == size or (len(self._fragment) >= _PIECE_BYTES and has_whole_rows):
+                    first_row = (end - len(self._fragment)) // _ROW_BYTES
+                    self._events.put(SharedRows(index, turn, first_row, self._fragment, end == size))
                     self._fragment = bytearray()
             case p.WantFiles():
                 packed = msgspec.msgpack.encode(self._files)

@@ -49,7 +49,6 @@ class Local(ExchangeKind):
         if sizes.nodes == 1:  # each rank sends to all the others
             host += (_OWN_COPIES + 2 * sizes.ranks) * message / sizes.fragments
             return inner._replace(saved=saved, in_node=sent * (sizes.ranks - 1), outer=outer, host=host)
-        host += 2 * 4 * sizes.parameters * (1 + sizes.outer_momentum) / sizes.fragments  # s and v, while it joins
         host += (_OWN_COPIES + 2 * downloads(sizes.nodes)) * message / sizes.fragments
         return inner._replace(saved=saved, between_nodes=sent, outer=outer, host=host)
 

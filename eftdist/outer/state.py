@@ -9,9 +9,9 @@ from torch import Tensor
 from eftdist.comm.codec import BLOCK, MESSAGE_BYTES, block_keys, decode_sum, encode, store_rounded
 from eftdist.optim.fusion import Function, fused
 from eftdist.outer.arithmetic import add_message, checksum, step_shared
-from eftdist.outer.weights import LocalWeights
+from eftdist.outer.weights import TURN_BLOCKS, LocalWeights
 from eftdist.parallel.offload import Offload, state_memory
-from eftdist.parallel.ownership import length, overlap, within
+from eftdist.parallel.ownership import length, overlap, split, within
 from eftdist.parallel.shards import Shard, copy_overlap, span_tensor
 from eftdist.tensor_files import LazyTensor
 
@@ -168,15 +168,28 @@ class OuterState:
                     copy_overlap(tensor, span_tensor(self.local.spans), shard[name], shard["spans"])
         self._set_local([shard for shard in shards if "local" in shard])
 
-    def copy_out(self, fragment: slice) -> Tensor:
-        """Returns s, and v if there is one, as [1 or 2, blocks, 128] on the host. Other ranks' blocks are zero."""
-        sources = self._shared_tensors().values()
-        copy = torch.zeros(len(sources), length(fragment), BLOCK)
-        for target, source in zip(copy, sources, strict=True):
-            copy_overlap(target, span_tensor([fragment]), source, span_tensor(self.local.spans))
+    def _pieces(self, fragment: slice, rows: slice) -> Iterator[tuple[Tensor, slice, slice]]:
+        """A fragment travels as its blocks of s and then its blocks of v, if there is one. Yields each tensor that
+        these rows of it touch, the blocks of the model that they are, and their place within `rows`."""
+        for index, tensor in enumerate(self._shared_tensors().values()):
+            own = slice(index * length(fragment), (index + 1) * length(fragment))
+            if length(part := overlap(rows, own)):
+                start = fragment.start + part.start - own.start
+                yield tensor, slice(start, start + length(part)), within(part, rows)
+
+    def chunks(self, fragment: slice) -> list[slice]:
+        """Cuts a fragment's rows of s and v into pieces that are small enough to copy between ranks."""
+        count = len(self._shared_tensors()) * length(fragment)
+        return split(slice(0, count), -(-count // TURN_BLOCKS))
+
+    def copy_out(self, fragment: slice, rows: slice) -> Tensor:
+        """Returns these rows of a fragment as [rows, 128] on the host. Other ranks' blocks are zero."""
+        copy = torch.zeros(length(rows), BLOCK)
+        for tensor, blocks, place in self._pieces(fragment, rows):
+            copy_overlap(copy[place], span_tensor([blocks]), tensor, span_tensor(self.local.spans))
         return copy
 
-    def copy_in(self, fragment: slice, copy: Tensor) -> None:
-        """Replaces this rank's part of a fragment of s and v. `copy` is shaped as `copy_out` returns it."""
-        for target, source in zip(self._shared_tensors().values(), copy, strict=True):
-            copy_overlap(target, span_tensor(self.local.spans), source, span_tensor([fragment]))
+    def copy_in(self, fragment: slice, first_row: int, copy: Tensor) -> None:
+        """Replaces this rank's part of some rows of a fragment. `copy` is shaped as `copy_out` returns it."""
+        for tensor, blocks, place in self._pieces(fragment, slice(first_row, first_row + len(copy))):
+            copy_overlap(tensor, span_tensor(self.local.spans), copy[place], span_tensor([blocks]))

@@ -70,7 +70,8 @@ class SmallNode:
         if isinstance(event, Idle):
             self.waited_for.add(event.waiting_for)
         if isinstance(event, p.WantFragment):
-            copy = self.loop.state.copy_out(self.loop.fragments[event.index])
+            state, fragment = self.loop.state, self.loop.fragments[event.index]
+            copy = torch.cat([state.copy_out(fragment, rows) for rows in state.chunks(fragment)])
             self.link.upload_fragment(event.index, self.loop.turn, copy.numpy().data.cast("B"))
 
     def on_decision(self, decision):

@@ -85,8 +85,9 @@ class OuterEngine(Engine):
         loop, hosts = self.loop, self._node.hosts
         if len(self._ranks_by_node) > 1 and len(set(self._world.gather(self._checksums())) - {None}) > 1:
             for fragment in loop.fragments:
-                copy = self._node.sum_to_leader(loop.state.copy_out(fragment).view(torch.int32))
-                loop.state.copy_in(fragment, hosts.broadcast(copy).view(torch.float32))
+                for rows in loop.state.chunks(fragment):
+                    copy = self._node.sum_to_leader(loop.state.copy_out(fragment, rows).view(torch.int32))
+                    loop.state.copy_in(fragment, rows.start, hosts.broadcast(copy).view(torch.float32))
             loop.reset_to_shared()
 
     def _checksums(self) -> str | None:

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +21,11 @@ from eftdist.engines.outer.engine import OuterEngine
 from eftdist.errors import BadInput, Failure, Paused
 from eftdist.models.batch import Batch
 from eftdist.net import protocol as p
-from eftdist.net.client import CoordinatorLink, Idle, SharedFragment
+from eftdist.net.client import CoordinatorLink, Idle, SharedRows
 from eftdist.net.invite import Invite
 from eftdist.outer.kind import relayed_rate
 from eftdist.outer.messages import Decision, Delivery, Seat, Status, as_tensor
+from eftdist.parallel.offload import HostMemory
 
 _NOTICE_SECONDS, _REMIND_SECONDS = 3, 30  # of a wait, before it is mentioned, and mentioned again
 _FIRST_GUESS = LinkSpeed(100e6, 0.0)  # under --link auto, until the coordinator has timed a few turns
@@ -146,12 +148,11 @@ class MemberEngine(OuterEngine):
                 self._current_to = [None if index in fragments else x for index, x in enumerate(self._current_to)]
                 self.loop.turn, self._download_bytes = turn, size
                 self._note_caught_up_to()
-            case SharedFragment(index, turn, content):
+            case SharedRows(index, turn, first_row, content, ends_fragment):
                 assert self._current_to
-                fragment = self.loop.fragments[index]
-                copy = as_tensor(content).view(torch.float32).view(-1, fragment.stop - fragment.start, BLOCK)
-                self.loop.state.copy_in(fragment, copy)
-                self._current_to[index] = turn
+                copy = as_tensor(content).view(torch.float32).view(-1, BLOCK)
+                self.loop.state.copy_in(self.loop.fragments[index], first_row, copy)
+                self._current_to[index] = turn if ends_fragment else None
                 self._note_caught_up_to()
             case Delivery(decision):
                 assert self._current_to
@@ -233,9 +234,15 @@ class MemberEngine(OuterEngine):
             self._post(p.Needs(self.loop.turn))
 
     def _upload_fragment(self, index: int) -> None:
-        """Training waits only for a copy of one fragment to the host."""
+        """Training waits only for a copy of one fragment. That rests in a mapped file while the uplink carries it."""
         turn = self._current_to[index] if self._current_to else self.loop.turn
-        copy = self._node.sum_to_leader(self.loop.state.copy_out(self.loop.fragments[index]).view(torch.int32))
+        state, fragment = self.loop.state, self.loop.fragments[index]
+        chunks, folder = state.chunks(fragment), Path(self._settings.offload_dir or self._settings.out)
+        copy = HostMemory(torch.device("cpu"), folder).zeros((chunks[-1].stop * self._node.leads, BLOCK), torch.int32)
+        for rows in chunks:
+            summed = self._node.sum_to_leader(state.copy_out(fragment, rows).view(torch.int32))
+            if self._node.leads:
+                copy[rows] = summed
         if self._link and turn is not None:
             self._link.upload_fragment(index, turn, copy.numpy().data.cast("B"))
 
