@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from eftdist.checkpoint.format import shard_file
@@ -29,6 +28,7 @@ from eftdist.models.spec import Loss, ModelSpec, model_spec
 from eftdist.optim import RuleOptimizer
 from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
+from eftdist.tensor_files import save_tensors
 
 _STEPS, _SAVE_AT, _SYNC_EVERY = 4, 2, 4
 _LR = 2**-6  # a few steps of it are exact in bf16
@@ -154,7 +154,7 @@ class _Trials:
             folder, engine = Path(world.gather(name)[neighbours[0]]), self._engine(plan)
             _steps(engine, 1, _SAVE_AT)
             state = engine.save(folder)
-            save_file({name: x.to("cpu", copy=True) for name, x in state.items()}, folder / shard_file(world.rank))
+            save_tensors(state, folder / shard_file(world.rank))
             with engine.result():
                 replica = {name: x.detach().cpu() for name, x in engine.weights().items()}
                 if not world.local_rank:

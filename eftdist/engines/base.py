@@ -23,7 +23,7 @@ from eftdist.parallel.base import Cost
 from eftdist.reporter import Reporter
 
 # The most that an update, and a turn of the outer loop, hold in temporaries for each element that they work on at once.
-# They are counted eagerly, in tests/card/test_peak.py. Compiled kernels need less.
+# They are counted eagerly, in tests/card/peaks.py. Compiled kernels need less.
 UPDATE_BYTES, TURN_BYTES = 40, 96
 
 

@@ -259,7 +259,8 @@ class ZeroEngine(Backend):
 
     def reset_optimizer(self) -> None:
         self._rule.counts.zero_()
-        self._rule.state.clear()
+        for state in self._rule.state.values():  # in place, since ZeRO keeps views of it
+            state.update({name: x.zero_() if isinstance(x, Tensor) else 0 for name, x in state.items()})
 
     def time_passes(self, batch: Batch) -> float:
         """Times forward alone, since backward would add to ZeRO's gradients, and counts backward as twice that."""

@@ -113,6 +113,8 @@ def show_plan(plans: list[Plan], reporter: Reporter) -> None:
         ["ranks", f"{plan.ranks} ({', '.join(dict.fromkeys(each.machine.name for each in kinds))})"],
         *_traffic_rows(plans),
     ]
+    if plan.nodes > 1 and not EXCHANGES[s.exchange].synchronous:
+        rows.append(["the coordinator's disk", show_bytes(estimates.coordinator_bytes(plan))])
     for each in kinds:
         rows += [["a node of", _node_name(each)]] * (len(kinds) > 1) + _node_rows(each)
     reporter.table("", [model_label(s.model), ""], rows)

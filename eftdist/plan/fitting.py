@@ -60,7 +60,7 @@ def fitted_together(plan: Plan, world: World) -> Plan:
     own = fitted(replace(plan, settings=replace(plan.settings, micro_batch_size=rows)))
     if engine_class(plan.settings).lockstep:
         offload, recompute = max(world.gather(own.offload), key=OFFLOADS.index), any(world.gather(own.recompute))
-        return replace(own, settings=replace(plan.settings, offload=offload, activation_checkpointing=recompute))
+        own = replace(own, auto_offload=offload, auto_recompute=recompute)
     return replace(own, settings=plan.settings)
 
 

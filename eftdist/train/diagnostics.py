@@ -10,7 +10,8 @@ from eftdist.engines.base import Engine
 
 
 def snapshot(engine: Engine) -> dict[str, Tensor]:
-    return {name: weight.detach().clone() for name, weight in engine.weights().items()}
+    """Copies the weights to the host, where they take none of the memory that the step was sized for."""
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in engine.weights().items()}
 
 
 @torch.no_grad()
@@ -19,7 +20,8 @@ def layer_diagnostics(engine: Engine, before: dict[str, Tensor]) -> dict[str, di
     for name, weight in engine.weights().items():
         layer = re.sub(r"^(model|transformer)\.|(?<=\d)\..*|\.(weight|bias)$", "", name)
         residual = weight.grad if engine.keeps_residual and weight.grad is not None else weight.new_zeros(1)
-        parts = (before[name], weight, weight.float() - before[name], residual)
+        earlier = before[name].to(weight.device)
+        parts = (earlier, weight, weight.float() - earlier, residual)
         norms = torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts])
         squares[layer] = squares.get(layer, 0) + norms.square()
     layers = {}

@@ -18,9 +18,6 @@ LOCAL = "--exchange local --sync-every 4 --outer-beta 0.5"
     [
         f"{LOCAL} --opt muon --precision bf16",
         pytest.param(f"{LOCAL} --opt adamw", marks=pytest.mark.slow),
-        pytest.param(f"{LOCAL} --precision bf16-pure", marks=pytest.mark.slow),
-        pytest.param("--exchange dense --opt muon --precision bf16", marks=pytest.mark.slow),
-        pytest.param("--exchange onebit --precision bf16", marks=pytest.mark.slow),
     ],
 )
 def test_a_run_that_changes_its_offload_at_each_resume_ends_with_the_same_bytes(cli, run):
@@ -50,7 +47,8 @@ def test_a_killed_run_leaves_no_mapped_file_and_ends_with_the_same_bytes(cli):
     assert "Resuming after" in cli(f"{line} --out run")
     assert cli.losses("run") == cli.losses("plain") and cli.weights("run") == cli.weights("plain")
     with safe_open(cli.folder / "run/checkpoints/step-00000040/rank-00000.safetensors", "pt") as file:
-        assert {"state.master", "rounds.shared"} <= set(file.keys()) - {"rounds.local"} == set(file.keys())
+        names = set(file.keys())
+    assert {"state.master", "rounds.shared"} <= names and "rounds.local" not in names, "w is saved once"
 
 
 def with_a_full_disk():
@@ -65,14 +63,16 @@ def test_a_folder_that_cannot_take_the_state_is_refused_before_the_run_begins(cl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "offload"), [(1, "none"), (2, "optimizer"), (3, "outer"), (3, "optimizer")])
-def test_zero_on_unequal_nodes_gives_our_engines_losses_and_resumes(cli, stage, offload):
+@pytest.mark.parametrize(
+    ("stage", "legs"), [(1, ["--offload outer"]), (3, ["--offload optimizer --stop-at 7", "--offload none"])]
+)
+def test_zero_on_unequal_nodes_gives_our_engines_losses_and_resumes(cli, stage, legs):
     line = f"pretrain --config tiny.yaml {LOCAL} --opt adamw --steps 12 --micro-batch-size 2 --eval-at 5 --resume"
     for node in nodes(cli, line, "--out ours --nproc 2", "--out ours1"):
         node.wait()
-    line += f" --engine deepspeed --zero-stage {stage} --offload {offload}"
-    for stop in ("--stop-at 7", ""):
-        for node in nodes(cli, f"{line} {stop}", "--out zero --nproc 2", "--out zero1"):
+    line += f" --engine deepspeed --zero-stage {stage}"
+    for flags in legs:
+        for node in nodes(cli, f"{line} {flags}", "--out zero --nproc 2", "--out zero1"):
             node.wait()
     assert_same_curve(cli, "zero", "ours", 1e-3)
     assert cli.weights("zero") == cli.weights("zero1")

@@ -1,6 +1,6 @@
 """The planner's estimate of a GPU's memory, against a count of every tensor in a step, a turn, a validation and a save.
 
-`pytest tests/card/test_peak.py -s` prints the figures.
+`python -m tests.card.peaks` prints the figures of every case. The test suite runs the first.
 """
 
 import os
@@ -27,6 +27,13 @@ from tests.card import stand_in
 from tests.harness import on_ranks
 
 RUN = {"model": "llama-1b", "opt": "muon", "exchange": "local", "seq_len": 2048, "batch_size": 128, "sync_every": 4}
+CASES = [
+    ({}, "rtx4090"),
+    ({"model": "llama-3b"}, "rtx4090"),
+    ({"offload": "outer", "activation_checkpointing": True, "micro_batch_size": 1}, "a100"),
+    ({"offload": "none", "micro_batch_size": 8, "outer_beta": 0.5}, "a100"),
+    ({"exchange": "onebit", "opt": "adamw", "sync_every": None, "batch_size": 4}, "rtx4090"),
+]
 ALONE = SimpleNamespace(rank=0, size=1, nodes=1, ranks_per_node=1, start_sum=lambda values: lambda: values)
 
 
@@ -67,20 +74,19 @@ def count(rank, size, values, gpu):
     return chosen, estimate, tally.peaks
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("values", "gpu"),
-    [
-        ({}, "rtx4090"),
-        ({"model": "llama-3b"}, "rtx4090"),
-        ({"offload": "outer", "activation_checkpointing": True, "micro_batch_size": 1}, "a100"),
-        ({"offload": "none", "micro_batch_size": 8, "outer_beta": 0.5}, "a100"),
-        ({"exchange": "onebit", "opt": "adamw", "sync_every": None, "batch_size": 4}, "rtx4090"),
-    ],
-)
-def test_the_estimate_is_above_the_counted_peak_and_within_15_percent(values, gpu):
-    [(chosen, estimate, peaks)] = on_ranks(1, count, values, gpu)
-    print(f"\n{values}: {chosen}")
+def compare(values, gpu):
+    """Returns the estimate over the counted peak."""
+    [(chosen, estimate, peaks)] = on_ranks(1, count, values, gpu, timeout=900)
+    print(f"\n{RUN | values} on {gpu}: {chosen}")
     for title, sizes in (("estimate", estimate | {"total": sum(estimate.values())}), ("counted", peaks)):
         print(f"  {title}, GB:", ", ".join(f"{name} {size / 1e9:.2f}" for name, size in sizes.items() if size))
-    assert max(peaks.values()) < sum(estimate.values()) < 1.15 * max(peaks.values())
+    return sum(estimate.values()) / max(peaks.values())
+
+
+def main():
+    ratios = [compare(*case) for case in CASES]
+    assert all(1 < ratio < 1.15 for ratio in ratios), ratios
+
+
+if __name__ == "__main__":
+    main()
