@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks.nodes.replicas import Replicas
-from eftdist.comm.codec import BLOCK, MESSAGE_BYTES, PACKED_BYTES, encode
-from eftdist.net.coordinator.relay import MOST_NODES_FORWARDED, compress_mean, weighted_sum
+from eftdist.comm.codec import BLOCK, MESSAGE_BYTES, PACKED_BYTES, decode_sum, encode
+from eftdist.net.coordinator.relay import MOST_NODES_FORWARDED, compress_mean
 from eftdist.outer.arithmetic import step_shared
 from eftdist.outer.schedule import FRAGMENTS, Schedule, cut_into_fragments
 
@@ -66,12 +66,12 @@ class Local(Method):
         self._last_sent[index] = step
         drift, real = self.weights[:, blocks] - self.shared[blocks], self.real[blocks]
         messages = encode(drift.view(-1, BLOCK), real.repeat(nodes))
-        sent = weighted_sum([messages], [1.0], real.repeat(nodes)).view_as(drift)
+        sent = decode_sum([messages], real.repeat(nodes)).view_as(drift)
         if nodes <= MOST_NODES_FORWARDED:
             return _Turn(blocks, sent, sent.mean(0), has_tokens)
-        by_node = list(messages.view(nodes, -1, MESSAGE_BYTES))
-        parts = compress_mean(by_node, [1 / nodes] * nodes, self._residual[blocks], real)
-        return _Turn(blocks, sent, weighted_sum(list(parts), [1.0, 1.0], real), has_tokens)
+        by_node = list(messages.view(nodes, -1, MESSAGE_BYTES).numpy())
+        parts = compress_mean(by_node, [1 / nodes] * nodes, self._residual[blocks].numpy(), real.numpy())
+        return _Turn(blocks, sent, decode_sum(list(torch.from_numpy(parts)), real), has_tokens)
 
     def sync(self, step: int) -> None:
         schedule, final = self._schedule, step == self.steps
