@@ -12,6 +12,7 @@ from eftdist.data.mixture import lowest_terms
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import Machine
 from eftdist.optim.rules import HYPER_NAMES, REST, Rule
+from eftdist.outer.schedule import FRAGMENTS, SYNC_EVERY
 from eftdist.outer.settings import OuterSettings
 from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
@@ -84,13 +85,13 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
                 raise BadInput(f"{flag(name)} needs --exchange local")
         return settings
     nodes = settings.nodes if (settings.nodes or 1) > 1 else ranks  # on one machine, each rank stands for a node
-    usual = OuterSettings.for_nodes(max(2, settings.nodes or 1) if settings.min_nodes else nodes or 1)
+    with_momentum = OuterSettings.for_nodes(max(2, settings.nodes or 1) if settings.min_nodes else nodes or 1)
     return replace(
         settings,
-        sync_every=settings.sync_every or (None if settings.link else usual.sync_every),  # the engine fits it to a link
-        outer_lr=settings.outer_lr or usual.lr,
-        outer_beta=usual.beta if settings.outer_beta is None else settings.outer_beta,
-        fragments=settings.fragments or usual.fragments,
+        sync_every=settings.sync_every or (None if settings.link else SYNC_EVERY),  # the engine fits it to a link
+        outer_lr=settings.outer_lr or (with_momentum.lr if settings.outer_beta else None),  # None follows the nodes
+        outer_beta=settings.outer_beta or 0.0,
+        fragments=settings.fragments or FRAGMENTS,
         follow_link=settings.follow_link or (settings.link == AUTO and not settings.sync_every) or None,
     )
 

@@ -258,8 +258,8 @@ class Settings:
     fragments: int = _rounds(None, _count(1, 64), MATH, "N", UNLISTED)  # the parts of the model that take turns to be sent
     follow_link: bool | None = _rounds(None, parse_switch, FREE, "", UNLISTED)  # the run began with --link auto
     link: Any = _rounds(None, _or_auto(parse_link), CALL, "UP[/DOWN]|auto", "Choose --sync-every for this link, such as 50mbit, or 20mbit/300mbit for up and down; auto measures it.")
-    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer optimizer's learning rate; by default it follows the number of nodes.")
-    outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer optimizer's momentum; by default it follows the number of nodes.")
+    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer optimizer's learning rate; by default it follows the number of nodes as they come and go.")
+    outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer optimizer's momentum; none by default.")
     min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Keep training while this many nodes are alive, and let others join.")
     secret_file: str | None = _rounds(None, _text, CALL, "FILE", "Only nodes that hold the same secret can join the run or read it.")
 # fmt: on

@@ -9,6 +9,7 @@ from eftdist.comm.groups import Group
 from eftdist.comm.transport import Transfer
 from eftdist.outer.messages import Decision, Delivery, as_tensor, message_bytes
 from eftdist.outer.screening import WEIGHTS_DIFFER, Screen
+from eftdist.outer.settings import outer_lr_for
 
 
 class Link(Protocol):
@@ -29,8 +30,11 @@ class GlooLink:
     """Joins nodes that are ranks of one torch.distributed world. Each sends its message to every other, and since all
     then hold the same bytes, all come to the same decision."""
 
-    def __init__(self, group: Group, leaders: list[int], fragments: int, width: int, lr: float, beta: float) -> None:
-        """`leaders` is each node's first rank, and `width` is the number of blocks in every message."""
+    def __init__(
+        self, group: Group, leaders: list[int], fragments: int, width: int, lr: float | None, beta: float
+    ) -> None:
+        """`leaders` is each node's first rank, and `width` is the number of blocks in every message. With no `lr`,
+        the outer learning rate follows the messages that count."""
         self._group, self._leaders, self._size = group, leaders, message_bytes(width)
         self._screen, self._lr, self._beta = Screen(fragments, width), lr, beta
         self._open: dict[int, tuple[Transfer, dict[int, Tensor]]] = {}  # by turn
@@ -57,5 +61,6 @@ class GlooLink:
             raise SharedWeightsDiffer(f"the shared weights of node {', '.join(odd)} differ from those of node {others}")
         weights = screened.weights()
         parts = {node: bytearray(message.signs.numpy()) for node, message in screened.accepted.items() if weights}
-        decision = Decision(turn, list(parts), screened.rejected, screened.statuses, weights, self._lr, self._beta)
+        lr = self._lr or outer_lr_for(weights)
+        decision = Decision(turn, list(parts), screened.rejected, screened.statuses, weights, lr, self._beta)
         return Delivery(decision, list(parts.values()), parts.get(self._leaders.index(self._group.rank)))

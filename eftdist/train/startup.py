@@ -150,9 +150,10 @@ def _reuse(source: Ingredient) -> str:
 
 
 def _describe_exchange(s: Settings) -> str:
+    outer = f" (outer lr {s.outer_lr:g}, β {s.outer_beta:g})" if s.outer_lr else ""
     if EXCHANGES[s.exchange].synchronous:
         return engine_class(s).describe(s)
-    return f"local steps (outer lr {s.outer_lr:g}, β {s.outer_beta:g})"
+    return f"local steps{outer}"
 
 
 def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:

@@ -77,7 +77,7 @@ class OuterEngine(Engine):
         self._align_nodes()
         if self._node.leads:
             leaders = [ranks[0] for ranks in self._ranks_by_node]
-            assert s.outer_lr is not None and s.outer_beta is not None
+            assert s.outer_beta is not None
             loop.link = GlooLink(self._node.hosts, leaders, len(loop.fragments), loop.width, s.outer_lr, s.outer_beta)
 
     def _align_nodes(self) -> None:

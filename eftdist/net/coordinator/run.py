@@ -24,6 +24,7 @@ from eftdist.net.coordinator.session import Session, Upload
 from eftdist.net.coordinator.store import Record, Store
 from eftdist.outer.messages import Decision
 from eftdist.outer.schedule import Schedule
+from eftdist.outer.settings import outer_lr_for
 
 _TICK_SECONDS = 0.2
 _NOTES_SECONDS = 30  # between writes of the last losses to the disk
@@ -304,7 +305,7 @@ class CoordinatedRun:
             screened.rejected,
             screened.statuses,
             weights,
-            settings["outer_lr"],
+            settings.get("outer_lr") or outer_lr_for(screened.weights()),
             settings["outer_beta"],
             schedule,
             roster,
