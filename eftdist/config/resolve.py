@@ -34,6 +34,13 @@ def _with_rest(settings: Settings) -> Settings:
     return replace(settings, rest_opt=rest)
 
 
+def _with_slow_momentum(settings: Settings) -> Settings:
+    """Muon does best with a long memory and much of the newest gradient, on one GPU and under every exchange. A run
+    that resumes has stored its β, and so keeps it."""
+    is_default = (settings.opt, settings.rest_opt) == ("muon", REST) and settings.beta is settings.lead is None
+    return replace(settings, beta=0.96, lead=5.0) if is_default else settings
+
+
 def _exchange(settings: Settings, rules: list[Rule], ranks: int, reporter: Reporter) -> type[ExchangeKind]:
     try:
         hypers = [rule.hyper(**rule_settings(settings, rule)) for rule in rules]
@@ -117,7 +124,7 @@ def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) ->
     weights = lowest_terms(settings.mix, len(sources(settings.data)))
     mix = [float(weight) for weight in weights] if len(weights) > 1 else None
     settings = replace(settings, mix=mix, document_attention=settings.document_attention or None)
-    settings = _with_rest(replace(settings, warmup=warmup, precision=precision))
+    settings = _with_slow_momentum(_with_rest(replace(settings, warmup=warmup, precision=precision)))
     if settings.schedule == "wsd" and "eval_at" not in values:  # a longer run can branch from that checkpoint
         settings = replace(settings, eval_at=sorted({*settings.eval_at, last_step_at_peak(settings)} - {0}))
     settings = _with_rounds(_with_rules(settings, ranks, reporter), ranks)

@@ -6,9 +6,11 @@ import numpy as np
 
 from eftdist.comm.codec import PACKED_BYTES
 from eftdist.comm.measure import LinkSpeed
+from eftdist.optim.rules import Rule
 from eftdist.outer.schedule import FRAGMENTS
 from eftdist.parallel.base import Cost, ExchangeKind, Sizes
 from eftdist.parallel.dense import Dense
+from eftdist.parallel.onebit import OneBit
 from eftdist.units import LinkRates
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
@@ -25,6 +27,11 @@ class Local(ExchangeKind):
 
     name = "local"
     synchronous = False
+
+    @classmethod
+    def default_lead(cls, rule: Rule) -> float:
+        """The other nodes' moves arrive late, as onebit's errors do, and the same look-ahead makes up for it."""
+        return OneBit.default_lead(rule)
 
     @classmethod
     def steps_to_match(cls, sizes: Sizes, steps: int) -> float:

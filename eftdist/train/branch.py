@@ -70,7 +70,9 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
         )
     if any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
         stored |= _new_schedule(parent, step, given, wanted, reporter)
-    replaced: tuple[str, ...] = ("lead", *ROUND_SETTINGS) if wanted.exchange != parent.exchange else ()
+    replaced: tuple[str, ...] = ()
+    if wanted.exchange != parent.exchange:  # Muon's lead belongs to its β, and the others' to the exchange
+        replaced += ROUND_SETTINGS if parent.opt == "muon" else ("lead", *ROUND_SETTINGS)
     replaced += ("sync_every", "follow_link") if given.keys() & {"link", "sync_every"} else ()
     replaced += ("mix", "val_data", "reading") if wanted.data != parent.data else ()
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}

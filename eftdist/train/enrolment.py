@@ -52,7 +52,7 @@ def settings_of_the_run(invite: Invite, given: Values, s: Settings) -> Values:
         theirs = visitor.describe(invite).run.settings
     except visitor.NotYet:
         return {}
-    names = [*ROUND_SETTINGS, *(name for name in ("beta", "lead") if name not in given and theirs["opt"] == s.opt)]
+    names = [*ROUND_SETTINGS, *(name for name in ("beta", "lead") if name not in given and theirs.get("opt") == s.opt)]
     return parse({name: theirs.get(name) for name in names}, "the run's settings")
 
 
