@@ -93,13 +93,15 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
         return settings
     nodes = settings.nodes if (settings.nodes or 1) > 1 else ranks  # on one machine, each rank stands for a node
     with_momentum = OuterSettings.for_nodes(max(2, settings.nodes or 1) if settings.min_nodes else nodes or 1)
+    is_between_machines = bool(settings.invite) or (settings.nodes or 1) > 1
+    link = None if settings.sync_every else settings.link or (AUTO if is_between_machines else None)
     return replace(
         settings,
-        sync_every=settings.sync_every or (None if settings.link else SYNC_EVERY),  # the engine fits it to a link
+        sync_every=settings.sync_every or (None if link else SYNC_EVERY),  # the engine fits it to the link
         outer_lr=settings.outer_lr or (with_momentum.lr if settings.outer_beta else None),  # None follows the nodes
         outer_beta=settings.outer_beta or 0.0,
         fragments=settings.fragments or FRAGMENTS,
-        follow_link=settings.follow_link or (settings.link == AUTO and not settings.sync_every) or None,
+        follow_link=settings.follow_link or link == AUTO or None,
     )
 
 

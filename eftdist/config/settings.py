@@ -254,7 +254,7 @@ class Settings:
     zero_stage: int | None = _spread(None, _count(1, 3), MATH, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
 
     invite: str | None = _rounds(None, _text, CALL, "FILE", "Train through the coordinator that wrote this invite. It implies --exchange local, --min-nodes 1 and --resume.")
-    sync_every: int | None = _rounds(None, _count(1), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps; 44 by default.")
+    sync_every: int | None = _rounds(None, _count(1), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps. By default it follows the link between machines, and is 44 on one.")
     fragments: int = _rounds(None, _count(1, 64), MATH, "N", UNLISTED)  # the parts of the model that take turns to be sent
     follow_link: bool | None = _rounds(None, parse_switch, FREE, "", UNLISTED)  # the run began with --link auto
     link: Any = _rounds(None, _or_auto(parse_link), CALL, "UP[/DOWN]|auto", "Choose --sync-every for this link, such as 50mbit, or 20mbit/300mbit for up and down; auto measures it.")

@@ -15,7 +15,6 @@ from eftdist.units import LinkRates
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
-_MOST_OFTEN = 8  # steps: on the small model, 4 ends at the same loss for twice the traffic
 # The tokens that one node needs for the same loss, over one node's tokens. docs/planning.md has the source.
 _GAIN_BY_NODES = {1: 1.0, 2: 1.6, 4: 2.6, 8: 3.8}
 _ROUNDS_LOST = 10  # a run of few rounds falls behind by about this many
@@ -73,7 +72,14 @@ def relayed_rate(link: LinkRates, nodes: int, hosts_coordinator: bool) -> float:
     return TCP_PAYLOAD * min(link.up / up, link.down / down)
 
 
+def shortest_round(answer_seconds: float, step_seconds: float, fragments: int = FRAGMENTS) -> int:
+    """Returns the fewest steps a round in which each turn's answer arrives before the next turn begins."""
+    steps = max(1, math.ceil(fragments * answer_seconds / _LINK_SHARE / step_seconds))
+    # With a whole number of steps between turns, every answer has the same time.
+    return steps if steps <= fragments else fragments * math.ceil(steps / fragments)
+
+
 def sync_every_for(link: LinkSpeed, parameters: int, nodes: int, step_seconds: float) -> int:
-    """The most traffic that hides behind compute: each turn's message arrives before the next turn."""
-    seconds = 8 * parameters * PACKED_BYTES * (nodes - 1) / (link.rate * _LINK_SHARE) + FRAGMENTS * link.latency
-    return max(_MOST_OFTEN, FRAGMENTS * math.ceil(seconds / step_seconds / FRAGMENTS))
+    """Returns the shortest round for a link that carries each message to `nodes` − 1 receivers."""
+    message_bits = 8 * parameters * PACKED_BYTES / FRAGMENTS
+    return shortest_round(message_bits * (nodes - 1) / link.rate + link.latency, step_seconds)

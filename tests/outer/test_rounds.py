@@ -222,7 +222,7 @@ def test_the_traffic_fits_the_link():
     seconds_sending = parameters * 1.125 / home.rate
     assert 0.7 < seconds_sending / (every * 0.1) < 0.8
     assert sync_every_for(home, parameters, 3, 0.1) == pytest.approx(2 * every, rel=0.03)
-    assert sync_every_for(LinkSpeed(1e12, 0), parameters, 2, 0.1) == 8
+    assert sync_every_for(LinkSpeed(1e12, 0), parameters, 2, 0.1) == 1
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_a_link_that_leaves_few_rounds_gets_a_warning(cli):
     line = "pretrain --config tiny.yaml --exchange local --nproc 2 --steps 200 --stop-at 1"
     assert "one node alone may then train faster" in cli(f"{line} --link 10kbit --out slow")
     fast = cli(f"{line} --link 100gbit --out fast")
-    assert "--link chose --sync-every 8:" in fast and "one node alone" not in fast
+    assert "--link chose --sync-every 1:" in fast and "one node alone" not in fast
 
 
 def test_a_plan_counts_what_few_rounds_cost(cli):

@@ -108,7 +108,7 @@ class OuterEngine(Engine):
     def _link_speed(self) -> tuple[LinkSpeed, int]:
         """Returns the speed of this node's link, and how many copies of each message cross it."""
         leaders, copies = [ranks[0] for ranks in self._ranks_by_node], len(self._ranks_by_node) - 1
-        if self._settings.link == AUTO:
+        if self._settings.link in (AUTO, None):
             return measure_link(self._node.hosts, leaders), copies
         return LinkSpeed(min(self._settings.link) * TCP_PAYLOAD, 0.0), copies
 

@@ -4,9 +4,9 @@ import math
 import statistics
 from collections import deque
 
+from eftdist.outer.kind import shortest_round
 from eftdist.outer.schedule import Schedule
 
-_LINK_SHARE = 0.75  # of the time between turns, that an answer may take; the rest absorbs the link's jitter
 _CODEC_SHARE = 0.05  # of a node's time, that encoding and applying turns may take
 _LEAST_TURNS = 8  # to measure before a change
 _WORTH_CHANGING = 1.25
@@ -29,10 +29,8 @@ class Pacer:
         has_measured = len(self._answers) >= _LEAST_TURNS and step_seconds > 0
         if not (has_settled and has_measured and schedule.step_of(first_free) < steps):
             return schedule
-        between_turns = max(statistics.median(self._answers) / _LINK_SHARE, turn_seconds / _CODEC_SHARE)
-        wanted = math.ceil(schedule.fragments * between_turns / step_seconds)
-        if wanted > schedule.fragments:  # a whole number of steps between turns gives every answer the same time
-            wanted = schedule.fragments * math.ceil(wanted / schedule.fragments)
+        for_the_link = shortest_round(statistics.median(self._answers), step_seconds, schedule.fragments)
+        wanted = max(for_the_link, math.ceil(schedule.fragments * turn_seconds / _CODEC_SHARE / step_seconds))
         if max(wanted / schedule.sync_every, schedule.sync_every / wanted) < _WORTH_CHANGING:
             return schedule
         self._answers.clear()
