@@ -23,6 +23,7 @@ class Description(NamedTuple):
     run: p.Run
     terms: p.Terms
     step: int
+    tokens: int  # trained on up to that step
     files: dict[str, bytes]  # the model's config and tokenizer
 
 
@@ -56,7 +57,7 @@ async def _read_description(connection: Connection) -> Description:
         packed.extend(chunk.data)
         if len(packed) >= chunk.size:
             files = msgspec.msgpack.decode(packed, type=dict[str, bytes])
-            return Description(described.run, described.terms, described.step, files)
+            return Description(described.run, described.terms, described.step, described.tokens, files)
 
 
 def describe(invite: Invite) -> Description:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from eftdist.checkpoint.format import PARTIAL
+from eftdist.checkpoint.model_card import write_card
 from eftdist.checkpoint.run_folder import RunFolder
 from eftdist.comm.codec import BLOCK
 from eftdist.config.overrides import Overrides, Values, data_requests, sources
@@ -25,6 +26,7 @@ from eftdist.data.tokenizer import AS_SAVED
 from eftdist.errors import BadInput
 from eftdist.models.architectures import token_ids_in
 from eftdist.models.shapes import find_model
+from eftdist.models.side_files import SIDE_FILES
 from eftdist.models.spec import model_spec
 from eftdist.net import visitor
 from eftdist.net.invite import Invite
@@ -36,7 +38,7 @@ from eftdist.train.description import LOCAL_FILES, SHARED_SETTINGS, corpus_files
 from eftdist.train.enrolment import keep_asking
 from eftdist.train.job import default_out
 
-_MODEL_FILE = re.compile(r"\w+\.(json|jinja|model|txt)")  # a plain name, and never code
+
 
 
 def _checked_settings(described: dict[str, Any]) -> Values:
@@ -51,7 +53,7 @@ def _checked_settings(described: dict[str, Any]) -> Values:
 
 
 def _checked_files(files: dict[str, bytes]) -> dict[str, bytes]:
-    for name in (name for name in files if not _MODEL_FILE.fullmatch(name)):
+    for name in (name for name in files if name not in ("config.json", *SIDE_FILES)):
         raise BadInput(f"the run sent a file named {name[:80]!r}, which is no part of a model's folder")
     return files
 
@@ -130,6 +132,10 @@ def _write_model(description: Description, shared: Path, folder: Path) -> None:
     for each in description.run.parameters:
         weights[each.name].copy_(flat[each.first_block * BLOCK :][: math.prod(each.shape)].view(each.shape))
     spec.write(folder, weights, {name: content for name, content in files.items() if name != "config.json"})
+    # The card takes an absolute path for something local, and leaves it out.
+    data = ["/local" if name == LOCAL_FILES else str(name) for name in description.run.settings["data"]]
+    source = {"fork_from": "/local"} if description.run.settings.get("is_fork") else {}
+    write_card(folder, values | source | {"data": data, "tokenizer": "/local"}, description.step, description.tokens, [])
 
 
 def fetch_model(invite_file: str, out: Path, reporter: Reporter) -> Description:

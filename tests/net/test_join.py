@@ -21,7 +21,7 @@ def join(tmp_path, monkeypatch):
 
     def join(files=None, **settings):
         run = p.Run(SETTINGS | {"data": ["c4"]} | settings, {}, None, [], [], 1)
-        description = Description(run, p.Terms(1, 1, 1), 0, files or {"config.json": b"{}"})
+        description = Description(run, p.Terms(1, 1, 1), 0, 0, files or {"config.json": b"{}"})
         monkeypatch.setattr("eftdist.net.visitor.describe", lambda invite: description)
         return RunFolder(tmp_path / join_overrides("invite", {}, Reporter()).values["out"])
 
