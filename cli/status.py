@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from eftdist.cli import terminal
-from eftdist.units import printable, show_bit_rate, show_bytes, show_count, show_duration
+from eftdist.units import printable, show_bit_rate, show_bytes, show_count, show_duration, show_waiting
 
 _NONE = "–"
 
@@ -20,6 +20,7 @@ def _headline(status: dict[str, Any]) -> str:
     if not status["seconds_left"]:
         return f"Training, at {where}."
     speed = f"{show_count(status['tokens_per_s'])} tokens/s"
+    speed += f" ({status['speedup']:.2f}× the fastest node alone)" if status["speedup"] else ""
     return f"Training, at {where}: {speed}, and {show_duration(status['seconds_left'])} left."
 
 
@@ -42,7 +43,7 @@ def _node_row(node: dict[str, Any]) -> list[str]:
         state,
         show_count(node["tokens_per_s"]) if node.get("tokens_per_s") else _NONE,
         f"{node['loss']:.4f}" if node.get("loss") else _NONE,
-        f"{node['waiting']:.0%}" if "waiting" in node else _NONE,
+        show_waiting(node["waiting"], node["waits_for"]) if "waiting" in node else _NONE,
         show_bit_rate(node["upload_bits_per_s"]) if "upload_bits_per_s" in node else _NONE,
     ]
 
@@ -55,4 +56,5 @@ def draw_status(status: dict[str, Any]) -> RenderableType:
     if status.get("nodes"):
         header = ["node", "host", "state", "tokens/s", "loss", "waiting", "uplink"]
         parts.append(terminal.make_table(header, map(_node_row, status["nodes"])))
+    parts += [Text(printable(status["advice"]))] if status.get("advice") else []
     return Group(*parts)

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from eftdist.cli import terminal
 from eftdist.reporter import Reporter
-from eftdist.units import counted, show_bytes, show_count, show_duration
+from eftdist.units import counted, show_bytes, show_count, show_duration, show_waiting
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 32
@@ -106,8 +106,11 @@ class View(Reporter):
         return f"{show_count(self._last['tokens_per_s'])} tokens/s{mfu}"
 
     def _nodes(self) -> str:
-        """For a log, where only a change matters."""
-        return f"  {counted(self._last['nodes'], 'node')}" if "members" in self._last else ""
+        last = self._last
+        if "members" not in last:
+            return ""
+        gain = f", {last['speedup']:.2f}× the fastest alone" if last.get("speedup") and last["nodes"] > 1 else ""
+        return f"  {counted(last['nodes'], 'node')}{gain}"
 
     def _wire(self) -> str:
         sent = self._last["wire_bytes"]
@@ -128,11 +131,16 @@ class View(Reporter):
             facts.add_row("speed", f"{self._speed()}, lr {last['lr']:.2e}")
             facts.add_row("memory", f"{show_bytes(last['memory_bytes'])} a rank")
             facts.add_row("wire", self._wire())
+            if last.get("speedup") and last["nodes"] > 1:
+                waiting = show_waiting(last["waiting"], last["waits_for"])
+                facts.add_row("nodes", f"{last['speedup']:.2f}× the fastest alone; this one waits {waiting}")
             for member in last.get("members", ()):
                 speed = f", {show_count(member['rows_per_s'])} rows/s" if member.get("rows_per_s") else ""
                 loss = f", loss {_loss(member['loss'])}" if member.get("loss") else ""
                 style = "" if member["state"] == "training" else "yellow"
                 facts.add_row(f"node {member['node']}", Text(member["state"] + speed + loss, style))
+            if last.get("advice"):
+                facts.add_row("advice", Text(last["advice"]))
             lines.append(facts)
         elif self._steps:
             lines.append(Text("Taking the first step…"))

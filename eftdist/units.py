@@ -96,6 +96,11 @@ def show_duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def show_waiting(share: float, node: int | None) -> str:
+    """Gives the share of its time that a node waits, and for whom if that matters."""
+    return f"{share:.0%}" + (f", for node {node}" if node is not None and share >= 0.02 else "")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

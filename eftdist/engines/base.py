@@ -136,8 +136,8 @@ class Engine(ABC):
     def leave(self) -> None:  # noqa: B027
         """Called after this node's last step, before its last save."""
 
-    def note_validation(self, step: int, loss: float) -> None:  # noqa: B027
-        """Lets the engine tell other machines of a validation loss."""
+    def publish(self, record: dict[str, Any]) -> None:  # noqa: B027
+        """Lets the engine tell other machines of a line of metrics.jsonl."""
 
     def close(self) -> None:  # noqa: B027
         """Called once this node has saved for the last time."""
@@ -183,6 +183,7 @@ class Backend(Engine):
         self.device = model.device
         self.split = Split(plan.shares or (1.0,) * world.size, world.rank, tuple(range(world.size)))
         self.meter = Meter()
+        self.update_timer = Meter()  # times the optimizer's update, as `meter` times waits
 
     @abstractmethod
     def train_step(self, batch: Batch, lr: float) -> Tensor:

@@ -141,7 +141,8 @@ class ShardedEngine(Backend):
             with optimizer.overlap() if micro_batch is batch.micro_batches[-1] else nullcontext():
                 loss.backward()
             total += loss.detach()
-        optimizer.step()
+        with self.update_timer.waiting(on_device=self.device.type == "cuda" and bool(self._node_group)):
+            optimizer.step()
         self.grad_norm = optimizer.grad_norm
         return total
 

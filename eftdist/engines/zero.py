@@ -249,7 +249,8 @@ class ZeroEngine(Backend):
             self._engine.set_gradient_accumulation_boundary(micro_batch is batch.micro_batches[-1])
             loss = self.loss(micro_batch) / batch.targets
             self._engine.backward(loss * self._world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks; we sum
-            self._engine.step()
+            with self.update_timer.waiting(on_device=self.device.type == "cuda" and bool(self._node_group)):
+                self._engine.step()
             total += loss.detach()
         self.grad_norm, self._steps = self._rule.grad_norm, self._steps + 1
         return total

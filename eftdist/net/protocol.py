@@ -71,6 +71,9 @@ class Report(Struct):
     step_seconds: float = 0.0  # computing, in one step
     turn_seconds: float = 0.0  # encoding and applying, in one turn
     waiting: float = 0.0  # the share of its time that it has lately waited
+    waits_for: int | None = None  # the node whose messages kept it waiting most
+    speedup: float | None = None  # of the run, against the fastest node alone
+    advice: str | None = None
     host: str = ""
 
 
@@ -235,6 +238,7 @@ class Described(_Message):
     run: Run
     terms: Terms
     step: Count
+    tokens: Count
 
 
 class StatusAnswer(_Message):

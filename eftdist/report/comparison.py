@@ -11,6 +11,7 @@ from typing import Any
 from eftdist.models.shapes import model_label
 from eftdist.report.runs import Run
 from eftdist.report.scores import score_table
+from eftdist.units import show_waiting
 
 # These tell a run apart only from runs of the same optimizer, or of the same exchange.
 _RULES_OWN = ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
@@ -152,9 +153,23 @@ def task_table(groups: list[Group]) -> tuple[list[str], list[list[str]]]:
     return score_table(columns)
 
 
+def nodes_table(groups: list[Group]) -> tuple[list[str], list[list[str]]]:
+    """Lists each run of several nodes under `local`, by the medians of the lines that one of its nodes logged."""
+    rows = []
+    for run in (run for group in groups for run in group.runs):
+        if lines := [record for record in run.metrics if record.get("speedup") and record["nodes"] > 1]:
+            speedup, waiting = (statistics.median(line[name] for line in lines) for name in ("speedup", "waiting"))
+            waits_for, advice = (statistics.mode(line.get(name) for line in lines) for name in ("waits_for", "advice"))
+            rows.append(
+                [run.name, str(run.most_nodes), f"{speedup:.2f}×", show_waiting(waiting, waits_for), advice or ""]
+            )
+    return ["run", "nodes", "tokens/s, against the fastest alone", "waiting", "what would help most"], rows
+
+
 def tables(groups: list[Group]) -> dict[str, tuple[list[str], list[list[str]]]]:
     """Gives each table's header and rows, by its title. The training loss comes last."""
     found = {"Validation loss": loss_table(groups, "val_loss"), "Scores from lm-eval": task_table(groups)}
+    found["What the nodes give"] = nodes_table(groups)
     found["Training loss, of that step's batch"] = loss_table(groups, "loss")
     return {title: table for title, table in found.items() if table[1]}
 

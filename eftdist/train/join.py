@@ -39,8 +39,6 @@ from eftdist.train.enrolment import keep_asking
 from eftdist.train.job import default_out
 
 
-
-
 def _checked_settings(described: dict[str, Any]) -> Values:
     values = parse({name: value for name, value in described.items() if name in SHARED_SETTINGS}, "the run's settings")
     model = values.get("model")
@@ -135,7 +133,9 @@ def _write_model(description: Description, shared: Path, folder: Path) -> None:
     # The card takes an absolute path for something local, and leaves it out.
     data = ["/local" if name == LOCAL_FILES else str(name) for name in description.run.settings["data"]]
     source = {"fork_from": "/local"} if description.run.settings.get("is_fork") else {}
-    write_card(folder, values | source | {"data": data, "tokenizer": "/local"}, description.step, description.tokens, [])
+    write_card(
+        folder, values | source | {"data": data, "tokenizer": "/local"}, description.step, description.tokens, []
+    )
 
 
 def fetch_model(invite_file: str, out: Path, reporter: Reporter) -> Description:

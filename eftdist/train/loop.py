@@ -127,7 +127,6 @@ class Trainer:
 
     def _watch_validation(self, step: int, loss: float) -> None:
         """Pruning would soon delete every checkpoint from before the model got worse, so keep the last of those."""
-        self.engine.note_validation(step, loss)
         best = min(self.recorder.validation_losses().values(), default=math.inf)
         if loss <= _FAR_WORSE * best or best == math.inf:
             self.saver.last_good_step = None
@@ -196,9 +195,7 @@ class Trainer:
             self.reporter.note(f"Paused after step {step:,}. {way_back}")
             return Exit.PAUSED if paused else Exit.DONE
         if not self.world.gather(step in self.recorder.validation_losses())[0]:
-            losses = self.validate()
-            self.recorder.add_validation(step, losses)
-            engine.note_validation(step, losses["val_loss"])
+            self.recorder.add_validation(step, self.validate())
         engine.close()
         if trouble:
             self.reporter.warn(trouble)  # the model alone may still fit

@@ -24,7 +24,7 @@ from eftdist.engines.plan import Plan
 from eftdist.errors import gist
 from eftdist.launcher.hardware import peak_memory
 from eftdist.plan import estimates
-from eftdist.plan.advice import network_advice
+from eftdist.plan.advice import network_advice, rounds_advice
 from eftdist.reporter import Reporter
 from eftdist.storage import write_json
 from eftdist.train.diagnostics import layer_diagnostics, snapshot
@@ -163,6 +163,9 @@ class Recorder:
 
     def write(self, record: Record) -> None:
         record = _finite(record)
+        if "members" in record and self._has_settled():
+            record["advice"] = rounds_advice(self._plan, record)
+        self._engine.publish(record)
         if record["skipped"] > (self._records[-1]["skipped"] if self._records else 0):
             self._reporter.warn(f"steps skipped so far for a gradient that was not finite: {record['skipped']}")
         self._records.append({name: value for name, value in record.items() if name != "layers"})
@@ -187,6 +190,7 @@ class Recorder:
             record = _finite({"step": step, "loss": None, "lr": 0.0, "skipped": 0, **self._totals, **losses})
             self._records_before += self._records_before == len(self._records)  # it says nothing about speed
             self._records.append(record)
+            self._engine.publish(record)
             if self._log:
                 self._log.append(record)
             self._reporter.note(f"The validation loss at step {step:,} is {losses['val_loss']:.4f}.")
@@ -220,13 +224,22 @@ class Recorder:
         values = [record[name] for record in records[1:] or records if record.get(name) is not None]
         return statistics.median(values) if values else None
 
+    def _has_settled(self) -> bool:
+        own = self._records[self._records_before :]
+        return len(own) > 1 and own[-1]["seconds"] - own[0]["seconds"] >= _ADVISE_AFTER
+
     def _advise(self) -> None:
-        first, *recent = self._records[self._records_before :]
-        if not self._advised and recent and recent[-1]["seconds"] - first["seconds"] >= _ADVISE_AFTER:
-            self._advised = True
+        """Says it once. Under `local`, the view and `eftdist status` also keep showing the latest advice."""
+        if self._advised or not self._has_settled():
+            return
+        if EXCHANGES[self._plan.settings.exchange].synchronous:
             step, waiting = self._typical("step_seconds") or 0.0, self._typical("wait_seconds") or 0.0
-            if advice := network_advice(self._plan, step, waiting):
-                self._reporter.note(advice)
+            self._advised, advice = True, network_advice(self._plan, step, waiting)
+        else:
+            advice = self._records[-1].get("advice")
+        if advice:
+            self._advised = True
+            self._reporter.note(advice)
 
     def _summarize(self, status: str, step: int, save_timing: dict[str, float]) -> None:
         if not self._log:

@@ -27,6 +27,8 @@ def test_a_friend_joins_with_one_command_and_one_whose_box_was_off_gets_the_mode
     assert status["val_loss"] == pytest.approx(cli.summary("home0")["val_loss"])
     assert "step 60 of 60" in fetch.wait() and "Done. The model is in" in late.wait()
     assert cli.weights("home0") == cli.weights("home1") == cli.weights("home2") == cli.weights("fetched")
+    assert "60 of 60" in (cli.folder / "fetched/model/README.md").read_text()
+    assert "tokens/s, against the fastest alone" in cli("report home0 home1")
     for name in ("config.json", "tokenizer.json"):
         assert (cli.folder / "fetched/model" / name).read_bytes() == (cli.folder / "home0/model" / name).read_bytes()
     assert "Done, at step 60 of 60" in homes.start(3, "status hub/invite --watch").wait()
@@ -158,6 +160,8 @@ def test_a_friend_gets_the_same_chats_without_the_template_or_the_base_model(cli
     for node in (homes.pretrain(0, flags), homes.join(1, "--data chats.jsonl")):
         node.wait()
     assert cli.weights("home0") == cli.weights("home1")
+    assert "60 of 60" in (cli.folder / "fetched/model/README.md").read_text()
+    assert "tokens/s, against the fastest alone" in cli("report home0 home1")
     for name in ("config.json", "tokenizer.json", "generation_config.json"):
         assert (cli.folder / "home0/model" / name).read_bytes() == (cli.folder / "home1/model" / name).read_bytes()
     assert "<|stop|>" in json.loads((cli.folder / "home1/model/tokenizer_config.json").read_text())["chat_template"]

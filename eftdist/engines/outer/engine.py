@@ -15,7 +15,7 @@ from eftdist.comm.groups import Group
 from eftdist.comm.measure import LinkSpeed, measure_link
 from eftdist.config.settings import AUTO
 from eftdist.engines.base import Backend, Engine, Requests, Sent
-from eftdist.engines.outer.shares import follow_speeds, split_among
+from eftdist.engines.outer.shares import follow_speeds, rows_by_node, split_among
 from eftdist.engines.outer.stopwatch import Stopwatch
 from eftdist.engines.plan import Plan
 from eftdist.errors import Failure
@@ -52,7 +52,7 @@ class OuterEngine(Engine):
         state = OuterState(self.inner.local_weights(), plan.compiled, bool(s.outer_beta), plan.offloads("outer"))
         self.loop = OuterLoop(state, self._node, index, s.fragments, s.sync_every or SYNC_EVERY)
 
-        self._stopwatch = Stopwatch(self.seconds_waited)
+        self._stopwatch = Stopwatch(self.seconds_waited, self.inner.update_timer.seconds_waited)
         self._losses: list[Tensor] = []  # of the steps since this node's last message
         self._loss = math.nan  # their mean, as of that message
         self._requests, self._granted = Requests(), Requests()
@@ -143,6 +143,8 @@ class OuterEngine(Engine):
         self._requests = Requests(self._requests.pause or requests.pause, self._requests.save or wants_save)
         self._granted = Requests()
         self.loop.count_step(batch.targets)
+        if self.loop.next_to_send < self.loop.schedule.turns_begun(self.loop.steps):
+            loss.item()  # a turn waits for the device anyway, and that wait must not count as the turn's own time
         with self._stopwatch.in_turns():
             self._sync()
         return loss, self._granted if self.loop.steps < self._settings.steps else Requests()
@@ -171,7 +173,7 @@ class OuterEngine(Engine):
         return Status(self._loss, speed, *skipped, pause=bool(pause), save=bool(save))
 
     def _on_decision(self, decision: Decision) -> None:
-        self._stopwatch.count_turn()
+        self._stopwatch.count_turn(decision.slowest)
         for node, why in decision.rejected.items():
             self._reporter.warn(f"node {node}'s message at step {self.loop.steps:,} was dropped: {why}")
         # The loop has reset a rejected node's weights. Where every node was rejected, the run itself is diverging, and
@@ -209,11 +211,23 @@ class OuterEngine(Engine):
         return self.inner.meter.seconds_waited()
 
     def metrics(self) -> dict[str, Any]:
-        members: list[dict[str, Any]] = [{"node": seat.node, "state": "training"} for seat in self._roster]
-        for member in members:
-            if status := self._statuses.get(member["node"]):
-                member |= {"loss": status.loss, "rows_per_s": status.rows_per_second}
-        return {"nodes": len(members), "members": members, "sync_every": self.loop.schedule.sync_every}
+        watch, batch_size = self._stopwatch, self._settings.batch_size
+        members: list[dict[str, Any]] = []
+        for seat, rows in zip(self._roster, rows_by_node(self.split, self._roster, batch_size), strict=True):
+            members.append({"node": seat.node, "state": "training", "rows": rows, "share": seat.share})
+            if status := self._statuses.get(seat.node):
+                members[-1] |= {"loss": status.loss, "rows_per_s": status.rows_per_second}
+        fastest = max([watch.rows_per_second, *(member.get("rows_per_s", 0.0) for member in members)])
+        speedup = watch.speedup(batch_size)
+        return {
+            "nodes": len(members),
+            "members": members,
+            "sync_every": self.loop.schedule.sync_every,
+            "speedup": speedup and speedup * watch.rows_per_second / fastest,
+            "waiting": watch.waiting_share,
+            "waits_for": watch.waits_for,
+            "update_share": watch.update_share,
+        }
 
     @contextmanager
     def result(self) -> Iterator[None]:

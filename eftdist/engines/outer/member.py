@@ -70,6 +70,7 @@ class MemberEngine(OuterEngine):
         self._download_bytes = self._first_new_turn = 0
         self._waiting_since: float | None = None
         self._remind_after = 0.0
+        self._published: dict[str, Any] = {}  # the last line of metrics.jsonl
         self._validation: tuple[int, float] | None = None
 
     def _link_speed(self) -> tuple[LinkSpeed, int]:
@@ -262,12 +263,17 @@ class MemberEngine(OuterEngine):
                 tokens_per_s=watch.rows_per_second * self._tokens / max(1, self.loop.steps) / self._settings.batch_size,
                 step_seconds=watch.step_seconds,
                 turn_seconds=watch.turn_seconds,
-                waiting=watch.waiting,
+                waiting=watch.waiting_share,
+                waits_for=watch.waits_for,
+                speedup=self._published.get("speedup"),
+                advice=self._published.get("advice"),
                 host=socket.gethostname(),
             )
 
-    def note_validation(self, step: int, loss: float) -> None:
-        self._validation = (step, loss)
+    def publish(self, record: dict[str, Any]) -> None:
+        self._published = record
+        if record.get("val_loss") is not None:
+            self._validation = (record["step"], record["val_loss"])
         self._update_report()
 
     def _run_loop(self) -> object | None:

@@ -1,9 +1,10 @@
 """Which of a batch's rows this node takes, as nodes come and go and as their speeds change."""
 
 from dataclasses import replace
+from itertools import islice
 
 from eftdist.config.settings import AUTO
-from eftdist.engines.split import Split, rebalanced
+from eftdist.engines.split import Split, rebalanced, row_counts
 from eftdist.outer.messages import Seat, Status
 
 
@@ -20,6 +21,11 @@ def split_among(roster: list[Seat], node: int, rank_in_node: int) -> Split:
         has_fixed_share = seat.share and not _follows_speed(roster)
         weights += [float(seat.share or 0) / seat.ranks if has_fixed_share else 1.0] * seat.ranks
     return Split(tuple(weights), own[rank_in_node], tuple(own))
+
+
+def rows_by_node(split: Split, roster: list[Seat], batch_size: int) -> list[int]:
+    by_rank = iter(row_counts(split.weights, batch_size))
+    return [sum(islice(by_rank, seat.ranks)) for seat in roster]
 
 
 def follow_speeds(split: Split, roster: list[Seat], statuses: dict[int, Status], batch_size: int) -> Split:

@@ -153,7 +153,9 @@ class Coordinator:
                 why = "the coordinator has no weights yet. A node uploads them while it trains"
                 await connection.send(p.Refused(why, may_pass=True))
                 return
-            await connection.send(p.Described(run.store.run, run.roll.terms, step, round(step * run.roll.tokens_a_step)))
+            await connection.send(
+                p.Described(run.store.run, run.roll.terms, step, round(step * run.roll.tokens_a_step))
+            )
             files = run.store.files_path.read_bytes()
             for span in chunk_spans(len(files)):
                 await connection.send(p.FilesChunk(span.start, len(files), files[span]))

@@ -6,6 +6,7 @@ from eftdist.net.coordinator.roll import Member, State
 from eftdist.net.coordinator.run import CoordinatedRun
 from eftdist.net.coordinator.session import Session
 from eftdist.net.coordinator.store import Store
+from eftdist.net.protocol import Report
 
 NO_RUN: dict[str, Any] = {
     "state": "empty",
@@ -21,7 +22,7 @@ def _node(member: Member, session: Session | None, store: Store) -> dict[str, An
     entry |= {"host": report.host, "ranks": member.hello.ranks}
     if member.state == State.TRAINING:
         entry |= {"step": report.step, "loss": report.loss, "tokens_per_s": report.tokens_per_s}
-        entry |= {"waiting": report.waiting}
+        entry |= {"waiting": report.waiting, "waits_for": report.waits_for}
     if session and session.upload_seconds:
         entry["upload_bits_per_s"] = 8 * store.geometry.message_bytes / session.upload_seconds
     if session and session.download and member.state == State.JOINING:
@@ -37,6 +38,8 @@ def run_status(run: CoordinatedRun) -> dict[str, Any]:
     gone = progress.others.items() if progress else ()
     nodes += [{"node": node, "state": how} for node, how in gone if node not in roll.members]
     speed = run.steps_per_s() if roll.is_running else None
+    # The node that waits most is the fastest, and so the best judge of what holds the run back.
+    judge = max((x.report for x in roll.in_state(State.TRAINING)), key=lambda report: report.waiting, default=Report())
     validation_step, validation_loss = store.notes.get("validation") or (None, None)
     return {
         "state": "done" if roll.is_finished else "training" if roll.is_running else "waiting",
@@ -48,6 +51,8 @@ def run_status(run: CoordinatedRun) -> dict[str, Any]:
         "val_step": validation_step,
         "tokens_per_s": speed and speed * roll.tokens_a_step,
         "seconds_left": speed and (steps - step) / speed,
+        "speedup": judge.speedup if speed else None,
+        "advice": judge.advice if speed else None,
         "sync_every": progress.schedule.sync_every if progress else None,
         "has_model": not store.shared.missing(),
         "nodes": sorted(nodes, key=lambda entry: entry["node"]),
