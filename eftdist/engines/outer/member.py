@@ -70,6 +70,7 @@ class MemberEngine(OuterEngine):
         self._download_bytes = self._first_new_turn = 0
         self._waiting_since: float | None = None
         self._remind_after = 0.0
+        self._fitted_to: tuple[LinkSpeed, float] | None = None  # the link, and a step's seconds
         self._published: dict[str, Any] = {}  # the last line of metrics.jsonl
         self._validation: tuple[int, float] | None = None
 
@@ -80,8 +81,8 @@ class MemberEngine(OuterEngine):
         return LinkSpeed(relayed_rate(s.link, self._plan.nodes, hosts_coordinator=not s.invite), 0.0), 1
 
     def _announce_fit(self, link: LinkSpeed, step_seconds: float) -> None:
-        if link is not _FIRST_GUESS:
-            super()._announce_fit(link, step_seconds)
+        """It waits for `enrol`, since the run takes the longest round that any node proposes."""
+        self._fitted_to = None if link is _FIRST_GUESS else (link, step_seconds)
 
     def enrol(self, application: Application, sample: Batch, tokens: int) -> dict[str, Any]:
         """Connects, and returns once this node has rows. Returns the settings that it has taken from the run."""
@@ -106,6 +107,8 @@ class MemberEngine(OuterEngine):
             raise Failure(self.halted)
         if not self._has_rows or self._granted.pause:
             raise Paused("stopped before it had a place in the run")
+        if self._fitted_to:
+            super()._announce_fit(*self._fitted_to)
         self._stopwatch.restart()
         return {"node_rank": loop.index} | ({} if s.sync_every else {"sync_every": loop.schedule.sync_every})
 
