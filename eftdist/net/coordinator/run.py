@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -21,6 +21,7 @@ from eftdist.net.coordinator.pacing import Pacer
 from eftdist.net.coordinator.relay import MOST_NODES_FORWARDED
 from eftdist.net.coordinator.roll import Progress, Roll, State
 from eftdist.net.coordinator.session import Session, Upload
+from eftdist.net.coordinator.shared_weights import Version
 from eftdist.net.coordinator.store import Record, Store
 from eftdist.outer.messages import Decision
 from eftdist.outer.schedule import Schedule
@@ -53,6 +54,7 @@ class CoordinatedRun:
         self._clock = 0.0  # it stops while this process is suspended, so that no node is blamed for that time
         self._event, self._deciding = asyncio.Event(), asyncio.Lock()
         self._worker = ThreadPoolExecutor(1)
+        self._applier = ThreadPoolExecutor(1)  # a decision need not wait for the turn before it to be applied
         self._jobs: set[asyncio.Future[Any]] = set()
         self._first_weights: asyncio.Future[Any] | None = None
         self._pacer = Pacer()
@@ -76,6 +78,10 @@ class CoordinatedRun:
     def is_delivering(self) -> bool:
         training = [each for each in self.sessions.values() if each.member.state in (State.TRAINING, State.WAITING)]
         return any(each.oldest_needed is not None and each.delivered < self.store.head for each in training)
+
+    async def open_model(self) -> tuple[int, list[tuple[Version, BinaryIO]]]:
+        async with self._deciding:  # so that all fragments are of one turn
+            return await self.work(self.store.open_model)
 
     def steps_per_s(self) -> float | None:
         if len(self._history) < 2:
@@ -321,7 +327,8 @@ class CoordinatedRun:
                 for session in self.sessions.values():
                     session.own_parts.discard(upload.name)
         self.notify()
-        self._in_background(self.work(store.bring_up_to_date, store.geometry.index_of(turn)))
+        applying = self._applier.submit(store.bring_up_to_date, store.geometry.index_of(turn))
+        self._in_background(asyncio.wrap_future(applying))
         store.forget_old_turns(self._oldest_needed())
         self._note_progress(decision)
 

@@ -145,7 +145,7 @@ class Coordinator:
         if not run or not run.store.files_path.exists():
             await connection.send(p.Refused(f"the coordinator is waiting for {NO_RUN['waiting_for']}", may_pass=True))
             return
-        step, fragments = await run.work(run.store.open_model) if ask.what == "model" else (0, [])
+        step, fragments = await run.open_model() if ask.what == "model" else (0, [])
         with contextlib.ExitStack() as stack:
             for _, file in fragments:
                 stack.enter_context(file)

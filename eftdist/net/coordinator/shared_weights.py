@@ -2,6 +2,9 @@
 
 A turn writes its fragment's file anew and renames it into place. So a kill leaves the old version or the new one, and a
 download that has opened a file keeps reading one version. Only a chunk is ever in memory.
+
+The files are not flushed: a small server's disk would then set the run's pace. After a power cut their checksums tell
+which were lost, and the nodes upload those again.
 """
 
 import os
@@ -86,7 +89,7 @@ class SharedWeights:
             self.versions[index] = before._replace(turn=decision.turn + 1)
             return True
         factors = [decision.lr, decision.beta, *decision.weights]
-        v_offset, draft = len(real) * BLOCK_BYTES, self._folder / "draft"
+        v_offset, draft = len(real) * BLOCK_BYTES, self._folder / f"draft-{index:02}"
         sum_before = sum_after = 0
         with self.path(before).open("rb") as old, draft.open("wb") as new:
             for chunk in geometry.chunks(index):
@@ -98,8 +101,6 @@ class SharedWeights:
                 write_blocks(new, s, chunk.start)
                 if v is not None:
                     write_blocks(new, v, chunk.start, v_offset)
-            new.flush()
-            os.fdatasync(new.fileno())
         if sum_before % 2**64 != before.checksum:
             draft.unlink()
             return False

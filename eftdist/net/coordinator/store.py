@@ -1,11 +1,12 @@
 """What a coordinator keeps on its disk: the run's description, the shared weights and the recent turns.
 
 docs/formats.md lists the files. A turn is written before any node hears of it, so a kill loses nothing that a node has.
-The methods that work on weights are slow, and are called from one worker thread.
+The methods that work on weights are slow, and are called from worker threads. Each fragment has a lock.
 """
 
 import secrets
 import shutil
+import threading
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ from eftdist.net.coordinator.shared_weights import SharedWeights, Version, read_
 from eftdist.net.protocol import Run, Terms
 from eftdist.outer.messages import Decision, signs_in
 from eftdist.outer.screening import Screen, Screened
-from eftdist.storage import read_versioned, sync, write_json
+from eftdist.storage import read_versioned, write_json
 
 FORMAT_VERSION = 1
 _MOST_TURNS_KEPT = 4096
@@ -52,6 +53,7 @@ class Store:
         self.records: dict[int, Record] = {}  # by turn, with no gaps
         self.head = 0  # the turn to be decided next
         self.first_step = 0  # of the weights before the first record
+        self._locks = [threading.RLock() for _ in self.geometry.fragments]
         self._screen = Screen(len(self.geometry.fragments), self.geometry.width)
 
     @classmethod
@@ -129,8 +131,9 @@ class Store:
 
     def restart_at(self, step: int, turn: int) -> None:
         """Forgets the weights and the turns, because a node holds later ones."""
-        for index in list(self.shared.versions):
-            self.shared.discard(index)
+        for index, lock in enumerate(self._locks):
+            with lock:
+                self.shared.discard(index)
         while self.records:
             self._forget_oldest()
         self.first_step, self.head = step, turn
@@ -187,16 +190,14 @@ class Store:
     def bring_up_to_date(self, index: int) -> None:
         """Applies a fragment's decided turns to its file. A file that proves wrong is discarded."""
         count = len(self.geometry.fragments)
-        while version := self.shared.versions.get(index):
-            turn = version.turn + (index - version.turn) % count
-            if turn >= self.head:
-                return
-            record = self.records.get(turn)
-            if record:  # first, or a power cut could leave weights that are newer than any record
-                for path in (*map(self.part_path, record.parts), self._record_path(turn)):
-                    sync(path)
-            if not (record and record.checksum in (version.checksum, None) and self._apply(record)):
-                self.shared.discard(index)
+        with self._locks[index]:
+            while version := self.shared.versions.get(index):
+                turn = version.turn + (index - version.turn) % count
+                if turn >= self.head:
+                    return
+                record = self.records.get(turn)
+                if not (record and record.checksum in (version.checksum, None) and self._apply(record)):
+                    self.shared.discard(index)
 
     def _apply(self, record: Record) -> bool:
         parts = [signs_in(_mapped(self.part_path(name)), self.geometry.width).numpy() for name in record.parts]
@@ -206,18 +207,19 @@ class Store:
         """Takes a fragment that was missing, as of `turn`. Returns whether it belongs to this run."""
         checksum = self.shared.checksum_of(index, draft)
         fits = expected_checksum in (checksum, None) and self.can_bring_up_to_date(index, turn, checksum)
-        if fits and index not in self.shared.versions:
-            sync(draft)
-            self.shared.install(Version(index, turn, checksum), draft)
-            self.bring_up_to_date(index)
+        with self._locks[index]:
+            if fits and index not in self.shared.versions:
+                self.shared.install(Version(index, turn, checksum), draft)
+                self.bring_up_to_date(index)
         draft.unlink(missing_ok=True)
         return index in self.shared.versions
 
     def open_fragment(self, index: int) -> tuple[Version, BinaryIO] | None:
         """The open file stays as it is while later turns replace it."""
-        self.bring_up_to_date(index)
-        version = self.shared.versions.get(index)
-        return (version, self.shared.path(version).open("rb")) if version else None
+        with self._locks[index]:
+            self.bring_up_to_date(index)
+            version = self.shared.versions.get(index)
+            return (version, self.shared.path(version).open("rb")) if version else None
 
     def open_model(self) -> tuple[int, list[tuple[Version, BinaryIO]]]:
         """Returns the run's step and all the fragments at that step, or no fragments if any is missing."""
@@ -231,7 +233,7 @@ class Store:
             return
         turn_bytes = MOST_NODES_FORWARDED * self.geometry.message_bytes
         most = min(_MOST_TURNS_KEPT, max(self.geometry.state_bytes, _LEAST_TURN_BYTES_KEPT) // turn_bytes)
-        applied = min(version.turn for version in self.shared.versions.values())
+        applied = min(version.turn for version in list(self.shared.versions.values()))
         while len(self.records) > (1 if disk_is_full else most) and self.oldest < min(needed_from, applied):
             self._forget_oldest()
 
