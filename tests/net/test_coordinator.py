@@ -27,7 +27,7 @@ from eftdist.net.client import CoordinatorLink, Idle
 from eftdist.net.coordinator import kernels
 from eftdist.net.coordinator.relay import compress_mean
 from eftdist.net.coordinator.server import Coordinator
-from eftdist.net.coordinator.store import Store
+from eftdist.net.coordinator.store import Record, Store
 from eftdist.net.invite import Invite, read_secret
 from eftdist.outer import arithmetic
 from eftdist.outer.loop import OuterLoop
@@ -156,11 +156,27 @@ def test_the_coordinators_outer_step_has_the_bits_of_a_nodes(parts, real, size, 
     assert kernels.checksum(ours[0]) == arithmetic.checksum(state[0])
 
 
+def test_a_download_keeps_one_version_while_later_turns_replace_it(tmp_path):
+    with coordinator(tmp_path) as (invite, _):
+        node = SmallNode(invite)
+        node.train(2)
+        node.finish()
+    store = Store.open(tmp_path)
+    _, file = store.open_fragment(0)
+    before = os.pread(file.fileno(), 10**6, 0)
+    for turn in range(store.head, store.head + 12):
+        part = store.new_part(turn)
+        store.part_path(part).write_bytes(store.part_path(store.records[0].parts[0]).read_bytes())
+        store.append(Record(replace(store.records[0].decision, turn=turn), [part], None, 0))
+        store.bring_up_to_date(turn % 4)
+    assert file.read() == before != store.open_fragment(0)[1].read()
+
+
 def test_a_damaged_or_torn_folder_is_refilled_by_a_node_and_never_believed(tmp_path):
     with coordinator(tmp_path) as (invite, _):
         node = SmallNode(invite)
         node.train(9, until=lambda: not node.link.wants_weights)
-    damaged = max((tmp_path / "shared").iterdir())
+    damaged = max((tmp_path / "shared").glob("fragment-*"))
     damaged.write_bytes(b"x" + damaged.read_bytes()[1:])
     (tmp_path / "turns/0000009999.decision").write_bytes(b"\x85")
     with coordinator(tmp_path, port=invite.port):

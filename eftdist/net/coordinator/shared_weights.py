@@ -9,6 +9,7 @@ which were lost, and the nodes upload those again.
 
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -47,6 +48,8 @@ class SharedWeights:
     def __init__(self, folder: Path, geometry: Geometry) -> None:
         self._folder, self._geometry = folder, geometry
         self.versions: dict[int, Version] = {}  # by fragment; one that is missing must come from a node
+        self._opened: list[BinaryIO] = []  # for downloads
+        self._spares: list[Path] = []  # old versions' files. Writing over one is faster than making a new file
         folder.mkdir(exist_ok=True)
         found = (re.fullmatch(r"fragment-(\d+)-turn-(\d+)-sum-(\d+)", path.name) for path in folder.iterdir())
         for version in sorted(Version(*map(int, match.groups())) for match in found if match):
@@ -72,7 +75,27 @@ class SharedWeights:
         draft.rename(self.path(version))
         self.versions[version.fragment] = version
         if before and before != version:
-            self.path(before).unlink()
+            self._retire(self.path(before))
+
+    def _retire(self, path: Path) -> None:
+        if self._spares or any(file.name == str(path) and not file.closed for file in list(self._opened)):
+            path.unlink()
+        else:
+            self._spares.append(path.rename(path.with_name(f"spare-{path.name}")))
+
+    def _draft(self, index: int) -> Path:
+        try:
+            draft = self._spares.pop()
+        except IndexError:
+            draft = self._folder / f"draft-{index:02}"
+            draft.touch()
+        os.truncate(draft, self._geometry.fragment_bytes(index))
+        return draft
+
+    def open(self, version: Version) -> BinaryIO:
+        """The file stays as it is for as long as it is open."""
+        self._opened = [*(file for file in self._opened if not file.closed), self.path(version).open("rb")]
+        return self._opened[-1]
 
     def discard(self, index: int) -> None:
         if version := self.versions.pop(index, None):
@@ -85,13 +108,13 @@ class SharedWeights:
         index = geometry.index_of(decision.turn)
         before, real = self.versions[index], geometry.real(index)
         if not parts:
-            self.path(before).rename(self.path(before._replace(turn=decision.turn + 1)))
-            self.versions[index] = before._replace(turn=decision.turn + 1)
+            shutil.copyfile(self.path(before), draft := self._draft(index))
+            self.install(before._replace(turn=decision.turn + 1), draft)
             return True
         factors = [decision.lr, decision.beta, *decision.weights]
-        v_offset, draft = len(real) * BLOCK_BYTES, self._folder / f"draft-{index:02}"
+        v_offset, draft = len(real) * BLOCK_BYTES, self._draft(index)
         sum_before = sum_after = 0
-        with self.path(before).open("rb") as old, draft.open("wb") as new:
+        with self.path(before).open("rb") as old, draft.open("r+b") as new:
             for chunk in geometry.chunks(index):
                 s = read_blocks(old, chunk)
                 v = read_blocks(old, chunk, v_offset) if geometry.has_momentum else None

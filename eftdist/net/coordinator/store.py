@@ -219,7 +219,7 @@ class Store:
         with self._locks[index]:
             self.bring_up_to_date(index)
             version = self.shared.versions.get(index)
-            return (version, self.shared.path(version).open("rb")) if version else None
+            return (version, self.shared.open(version)) if version else None
 
     def open_model(self) -> tuple[int, list[tuple[Version, BinaryIO]]]:
         """Returns the run's step and all the fragments at that step, or no fragments if any is missing."""
