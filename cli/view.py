@@ -19,7 +19,7 @@ _PLAIN_PROGRESS_SECONDS = 10
 
 
 def sparkline(values: list[float], width: int = _WIDTH) -> str:
-    """The whole history, averaged down to `width` bars."""
+    """Draws all the values, averaged down to `width` bars."""
     count = min(width, len(values))
     parts = [values[len(values) * index // count : len(values) * (index + 1) // count] for index in range(count)]
     means = [sum(part) / len(part) for part in parts]

@@ -71,7 +71,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a checkpoint must fit."""
+    """Describes the run that is resuming, which a checkpoint must fit."""
 
     folder: RunFolder
     identity: Identity
@@ -84,7 +84,7 @@ class Wanted:
 
 @dataclass
 class _Disk:
-    """What the ranks on one disk found of one checkpoint."""
+    """Holds what the ranks that share one disk found when they checked a checkpoint."""
 
     ranks: list[int]
     manifest: dict[str, Any]  # empty where it has none
@@ -100,7 +100,8 @@ def _folder(checkpoints: Path, step: int) -> Path:
 
 
 def _survey(wanted: Wanted, world: World, step: int) -> tuple[dict[int, _Disk], str | None]:
-    """By keeper; and why there is no manifest, if there is none. A disk's ranks share the work of checking it."""
+    """Verifies a checkpoint on every disk, whose ranks share that work. Returns each disk's findings by the rank that
+    manages it, and the reason if some disk has no manifest."""
     folder, manifest, fault, newer = _folder(wanted.folder.checkpoints, step), None, None, False
     try:
         manifest = read_manifest(folder)
@@ -129,8 +130,8 @@ def _survey(wanted: Wanted, world: World, step: int) -> tuple[dict[int, _Disk], 
 
 
 def _spared(wanted: Wanted, manifest: dict[str, Any], nodes: list[int], gone: set[str]) -> set[str]:
-    """The lost files that the run can do without, because some node's are all there. Under the same layout it prefers
-    an earlier checkpoint, which repeats it exactly."""
+    """Returns the lost files that the run can do without, because another node's are all there. With the same ranks as
+    before it returns none, since an earlier checkpoint repeats the run exactly."""
     if not wanted.node_suffices or (manifest["nodes"] == nodes and not wanted.accepts_gaps):
         return set()
     owners = manifest["nodes"] if len(set(manifest["nodes"])) > 1 else range(manifest["ranks"])
@@ -139,7 +140,7 @@ def _spared(wanted: Wanted, manifest: dict[str, Any], nodes: list[int], gone: se
 
 
 def _copies(wanted: Wanted, world: World, disks: dict[int, _Disk]) -> tuple[list[Copy], dict[str, str]]:
-    """The files that disks must send each other; and those that none has, each with its fault."""
+    """Returns the files that disks must send each other, and those that no disk has, each with the reason."""
     manifest = next(iter(disks.values())).manifest
     check_unchanged(manifest["identity"], wanted.identity, wanted.folder.path)
     ranks, nodes = manifest["ranks"], [world.node_of(rank) for rank in range(world.size)]
@@ -213,7 +214,7 @@ def _assemble(
 
 
 def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpoint | None:
-    """torch.distributed must have been started."""
+    """Returns the newest usable checkpoint, or None for a new run. Every rank must call it, with torch.distributed up."""
     named = world.gather(list(saved_steps(wanted.folder.checkpoints)))
     steps = sorted({step for each in named for step in each}, reverse=True)
     problems, with_gaps = list[str](), None

@@ -1,4 +1,4 @@
-"""The training loop. One rank runs the same one as many."""
+"""The training loop, which is the same on one rank and on many."""
 
 import math
 import time
@@ -50,7 +50,7 @@ def _due(step: int, every: int) -> bool:
 
 @dataclass
 class Trainer:
-    """One rank's parts of a run, and the loop's decisions about them."""
+    """Holds one rank's engine, data, metrics and saver, and decides when to log, validate and save."""
 
     settings: Settings
     world: World
@@ -105,7 +105,7 @@ class Trainer:
         return overdue and not self.saver.busy()
 
     def validate(self) -> dict[str, Any]:
-        """`val_loss` is the sources' losses, weighted as in the mixture."""
+        """Returns `val_loss`, which is the mean of the sources' losses by their weights in the mixture."""
         sources, losses = self.mixture.ingredients, []
         with self.engine.result():
             for source in sources:

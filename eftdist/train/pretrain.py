@@ -37,7 +37,7 @@ _WITH_AN_INVITE = {"exchange": "local", "min_nodes": 1, "resume": True, "join_ti
 
 
 def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
-    """Until the nodes have met, this takes the others to be like this one."""
+    """Resolves the settings and plans this node. Until the nodes have met, it takes the others to be the same."""
     where: Values = {"nodes": placement.nodes, "node_rank": placement.node}
     where |= {"master_addr": placement.address, "master_port": placement.port}
     settings = configure(Overrides(overrides.values | where), machine, placement.ranks, reporter)

@@ -34,7 +34,7 @@ _ADVISE_AFTER = 5.0  # seconds of training
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity by None, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -52,7 +52,7 @@ def _show(loss: float | None) -> str:
 
 
 def _mean_a_step(records: list[Record], name: str) -> float | None:
-    """Over the steps after the first line. A speed's mean is over their time."""
+    """Averages a metric over the steps after the first line, or over their time if it is a speed."""
     unit = "seconds" if name in ("tokens_per_s", "mfu") else "step"
     known = [(now[name], now[unit] - before[unit]) for before, now in pairwise(records) if now.get(name) is not None]
     return statistics.fmean(*zip(*known, strict=True)) if known else None
@@ -133,19 +133,19 @@ class Recorder:
         return {name: total + since.get(name, 0) for name, total in self._totals.items()}
 
     def progress(self) -> dict[str, Any]:
-        """The running totals, for a checkpoint. The metrics that it stands on go to the disk first."""
+        """Returns the running totals for a checkpoint, after flushing the metrics up to its step."""
         if self._log:
             self._log.sync()
         return self._running_totals()
 
     def note_saved(self, step: int) -> None:
-        """The summary says that a checkpoint exists, so that a resume can tell a lost one from none yet."""
+        """Records that a checkpoint exists, so that a resume can tell a lost checkpoint from one never saved."""
         if step > self._saved_step:
             self._saved_step = step
             self._summarize("running", self._step, {})
 
     def measure(self, step: int, lr: float, loss: Tensor) -> Record:
-        """The one place where the host waits for the device."""
+        """Returns a line of metrics. Reading the loss makes the host wait for the device."""
         engine, plan, own_loss = self._engine, self._plan, loss.item()
         seconds, waited, sent = time.perf_counter() - self._clock, engine.seconds_waited(), self._sent()
         self._totals = self._running_totals()
@@ -185,7 +185,7 @@ class Recorder:
         self._clock = time.perf_counter()
 
     def add_validation(self, step: int, losses: Record) -> None:
-        """A line of its own, for weights that no step of this process led to; unless that step has been validated."""
+        """Logs a validation of weights that this process did not train, unless that step already has one."""
         if not any(record["step"] == step and "val_loss" in record for record in self._records):
             record = _finite({"step": step, "loss": None, "lr": 0.0, "skipped": 0, **self._totals, **losses})
             self._records_before += self._records_before == len(self._records)  # it says nothing about speed
@@ -216,7 +216,7 @@ class Recorder:
         self._reporter.table("Loss", header, rows)
 
     def _typical(self, name: str) -> float | None:
-        """The median over this process's lines, less the first, which pays for compiling."""
+        """Returns a metric's median over this process's lines. The first is left out, since it pays for compiling."""
         records = self._records[self._records_before :] or self._records
         takes_turns = not EXCHANGES[self._plan.settings.exchange].synchronous
         if takes_turns and (mean := _mean_a_step(records[:-1], name)) is not None:
@@ -229,7 +229,7 @@ class Recorder:
         return len(own) > 1 and own[-1]["seconds"] - own[0]["seconds"] >= _ADVISE_AFTER
 
     def _advise(self) -> None:
-        """Says it once. Under `local`, the view and `eftdist status` also keep showing the latest advice."""
+        """Prints the advice once. Under `local`, the view and `eftdist status` also keep showing the latest advice."""
         if self._advised or not self._has_settled():
             return
         if EXCHANGES[self._plan.settings.exchange].synchronous:

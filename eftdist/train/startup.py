@@ -1,4 +1,4 @@
-"""From ranks that have met to a run that is ready for its next step."""
+"""Sets a run up, from the moment that its ranks have met until it is ready for its next step."""
 
 import os
 import secrets
@@ -59,8 +59,8 @@ def _compare_nodes(job: Job, world: World) -> None:
 
 
 def _claim_folder(job: Job, world: World, resume: bool) -> tuple[int, IO[str] | None]:
-    """Nodes may or may not share a disk. Of those that see each other's marks in the folder, the first rank keeps it.
-    Gives that rank and, on it, the lock."""
+    """Nodes may or may not share a disk. Of those that see each other's marker files, the first rank manages the folder.
+    Returns that rank and, on it, the folder's lock."""
     folder, token = job.folder, world.gather(secrets.token_hex(8))[0]
     mark = folder.path / f".node-{token}-{world.rank:05}"
     if world.local_rank == 0:
