@@ -214,7 +214,7 @@ def _assemble(
 
 
 def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpoint | None:
-    """Returns the newest usable checkpoint, or None for a new run. Every rank must call it, with torch.distributed up."""
+    """Returns the newest usable checkpoint, if any. Every rank must call it, once torch.distributed has started."""
     named = world.gather(list(saved_steps(wanted.folder.checkpoints)))
     steps = sorted({step for each in named for step in each}, reverse=True)
     problems, with_gaps = list[str](), None

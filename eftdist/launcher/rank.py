@@ -1,5 +1,6 @@
 """The life of one rank's process: it meets the others, trains, and says how that ended."""
 
+import errno
 import os
 import re
 import socket
@@ -77,6 +78,13 @@ def _lost_link(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error))
 
 
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        what = error.filename or "to the disk"
+        return f"cannot write {what}: {error.strerror}. Once there is room, --resume goes on from the last checkpoint."
+    return f"{type(error).__name__}: {gist(error)}"
+
+
 def run_rank(
     launch: Launch,
     local_rank: int,
@@ -137,5 +145,5 @@ def run_rank(
             leave(ExitStatus(Exit.FAILED, message, Evidence.KNOCK_ON), message)
         if not _out_of_memory(error) and not isinstance(error, OSError):
             traceback.print_exc()  # a fault of ours
-        message = launch.out_of_memory_hint if _out_of_memory(error) else f"{type(error).__name__}: {gist(error)}"
+        message = launch.out_of_memory_hint if _out_of_memory(error) else _describe(error)
         leave(ExitStatus(Exit.FAILED, message), f"node {placement.node} failed: {message}")

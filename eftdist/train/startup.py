@@ -59,7 +59,7 @@ def _compare_nodes(job: Job, world: World) -> None:
 
 
 def _claim_folder(job: Job, world: World, resume: bool) -> tuple[int, IO[str] | None]:
-    """Nodes may or may not share a disk. Of those that see each other's marker files, the first rank manages the folder.
+    """Nodes may or may not share a disk. Of those that see each other's marker files, the first manages the folder.
     Returns that rank and, on it, the folder's lock."""
     folder, token = job.folder, world.gather(secrets.token_hex(8))[0]
     mark = folder.path / f".node-{token}-{world.rank:05}"

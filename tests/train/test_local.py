@@ -1,5 +1,10 @@
 """`--exchange local` through the command line."""
 
+import errno
+import itertools
+import os
+from functools import partial
+
 import pytest
 import yaml
 
@@ -61,3 +66,34 @@ def test_a_plan_counts_what_few_rounds_cost(cli):
 
 def test_a_run_that_diverges_ends_on_all_nodes(cli):
     assert "Try a lower --lr" in cli(f"{LOCAL} --out run --nproc 2 --opt sgd --lr 1e12 --steps 80", expect=3)
+
+
+def ruin_after_step_21():
+    from eftdist.engines.sharded import ShardedEngine
+
+    sound_step, steps = ShardedEngine.train_step, itertools.count(1)
+    ShardedEngine.train_step = lambda self, batch, lr: sound_step(self, batch, 30 * lr if next(steps) > 21 else lr)
+
+
+def test_when_validation_gets_far_worse_the_run_warns_and_keeps_the_last_good_checkpoint(cli):
+    line = "pretrain --config micro.yaml --opt signum --schedule constant --steps 40 --eval-every 4 --save-every 2"
+    assert "It was last good at step 20" in cli(f"{line} --keep 2 --out run", before=ruin_after_step_21)
+    assert [path.name[-2:] for path in sorted((cli.folder / "run/checkpoints").iterdir())] == ["20", "38", "40"]
+
+
+def with_no_room_for(method):
+    from eftdist.checkpoint.run_folder import RunFolder
+    from eftdist.checkpoint.saver import Saver
+
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    setattr(RunFolder if method == "write_settings" else Saver, method, fail)
+
+
+@pytest.mark.parametrize("method", ["write_settings", "write_result"])
+def test_a_full_disk_is_named_with_the_way_on(cli, method):
+    line = "pretrain --config micro.yaml --steps 2 --out run --resume"
+    output = cli(line, before=partial(with_no_room_for, method), expect=1)
+    assert "No space left on device" in output and "Once there is room" in output and "OSError" not in output
+    assert "Done." in cli(line)
