@@ -9,7 +9,7 @@ from typing import Any
 from eftdist.checkpoint.format import MANIFEST, find_weights, read_manifest
 from eftdist.checkpoint.run_folder import RunFolder, TaskScore
 from eftdist.errors import BadInput, gist, unknown
-from eftdist.inference.loading import load
+from eftdist.inference.loading import Loaded, load
 from eftdist.reporter import Reporter
 
 _BATCH_SIZE = 8
@@ -33,6 +33,15 @@ def _find_tasks(asked: list[str]) -> tuple[Any, list[str]]:
         hint = str(unknown("task", name, manager.all_tasks)).partition(" Choose")[0]
         raise BadInput(f"{hint} `lm-eval ls tasks` lists them, and a folder of your own is written as ./{name}")
     return manager, list(dict.fromkeys(names + own))
+
+
+def language_model(loaded: Loaded) -> Any:
+    """Wraps a model for lm-eval. T5's tokenizer would close each question with its end token, so special tokens are
+    added only by a tokenizer that has a start token."""
+    from lm_eval.models.huggingface import HFLM
+
+    tokenizer, has_start = loaded.tokenizer.for_transformers(), loaded.tokenizer.start_token is not None
+    return HFLM(loaded.model, tokenizer=tokenizer, add_bos_token=has_start, batch_size=_BATCH_SIZE)
 
 
 def _scores(results: dict[str, Any], limit: int | None) -> list[TaskScore]:
@@ -67,14 +76,12 @@ def run_tasks(
     if not importlib.util.find_spec("lm_eval"):
         raise BadInput("--tasks needs a package that is not installed: pip install lm-eval")
     from lm_eval import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of every model that it did not load itself
     manager, names = _find_tasks(tasks)
     folders, scores = [find_weights(path, reporter) for path in paths], []
     for folder in folders:
-        loaded = load(folder)
-        model = HFLM(loaded.model, tokenizer=loaded.tokenizer.for_transformers(), batch_size=_BATCH_SIZE)
+        model = language_model(load(folder))
         try:
             results = simple_evaluate(
                 model, tasks=[*names], num_fewshot=shots, limit=limit, task_manager=manager, log_samples=False

@@ -54,3 +54,10 @@ def test_a_prepared_folder_of_the_first_release_opens_whole(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/tokens", tmp_path / "tokens")
     store = prepare(request_for(folder, tmp_path / "cache", val_rows=4), Reporter())
     assert store == Store.open(folder) and store.checksum("train", 76) == f"76:{3742681939:08x}{1330405210:08x}"
+
+
+@pytest.mark.parametrize("reading", [2, 3])
+def test_a_table_has_the_cache_entry_and_the_rows_that_release_0_2_gave_it(tmp_path, reading):
+    write(tmp_path, {"a.csv": "text\none two\nthree four\nfive six\n"})
+    found = outcome(request_for(tmp_path / "a.csv", tmp_path, reading=reading))
+    assert found[:2] == ["c5231bc43d42eb9b-0", "2:4e915f39a8a857c5"]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from eftdist.checkpoint.export import export
@@ -17,6 +18,7 @@ from eftdist.data.tokenizer import load_tokenizer
 from eftdist.inference.generation import Generator
 from eftdist.inference.loading import load
 from eftdist.inference.losses import evaluate
+from eftdist.inference.tasks import language_model
 from eftdist.models.shapes import find_model
 from eftdist.models.side_files import converts_to_gguf
 from eftdist.models.spec import model_spec
@@ -200,8 +202,21 @@ def test_eval_warns_where_two_models_cannot_share_rows(tmp_path):
     assert "Compare their bits a byte" in heard.warnings[0]
 
 
+needs_lm_eval = pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs lm-eval")
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs lm-eval")
+@needs_lm_eval
+@pytest.mark.parametrize(("added", "expected"), [("$A </s>", [97]), ("</s> $A", [256, 97])])
+def test_lm_eval_gets_a_start_token_and_no_end_token(tmp_path, added, expected):
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.pipeline.post_processor = TemplateProcessing(single=added, special_tokens=[("</s>", 256)])
+    folder = write_model(tmp_path / "model", model_spec(SIZES, 384, 16), tokenizer)
+    assert language_model(load(folder)).tok_encode("a") == expected
+
+
+@pytest.mark.slow
+@needs_lm_eval
 def test_a_folder_of_tasks_is_scored_and_reported(cli):
     cli("pretrain --config micro.yaml --out run --steps 10")
     questions = [{"q": "The", "choices": ["e", "\x01"], "right": right} for right in (0, 0, 0, 1)]
