@@ -99,8 +99,9 @@ def test_a_list_of_gpus_that_makes_no_sense_is_refused(plan, flags, error):
 
 @pytest.mark.slow
 def test_the_suggested_command_trains(cli):
-    line = "pretrain --config tiny.yaml --steps 3k --stop-at 2 --batch-size 256 --no-compile --gpu 3090,4090"
-    output = cli(f"{line} --link 20mbit/300mbit --master-addr 127.0.0.1 --master-port {free_port()} --dry-run")
+    line = "pretrain --config tiny.yaml --steps 30k --stop-at 2 --batch-size 256 --precision fp32 --no-compile"
+    meeting = f"--master-addr 127.0.0.1 --master-port {free_port()}"
+    output = cli(f"{line} --gpu 3090,4090 --link 20mbit/300mbit {meeting} --dry-run")
     command = output.splitlines()[-1].removeprefix("eftdist ")
     assert "--nodes 2" in command
     for node in [cli.start(f"{command} --node-rank {node} --out run{node}") for node in (0, 1)]:
