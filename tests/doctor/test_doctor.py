@@ -63,7 +63,7 @@ def three_faults():
 def test_each_fault_fails_its_own_check_and_names_a_flag(cli):
     report = report_in(cli(f"{DOCTOR} --nproc 2 --json", expect=1, before=three_faults))
     failed = with_result(report, "failed")
-    resumes = {f"exchange {name}, resumed" for name, kind in EXCHANGES.items() if kind.synchronous}
+    resumes = {f"exchange {name}, resumed" for name in EXCHANGES}
     assert not report["passed"] and failed.keys() == {"pass, recomputed", "exchange vote", *resumes}
     assert "(rank 1 on node 0)" in failed["pass, recomputed"]["detail"]
     assert failed["pass, recomputed"]["avoid"] == "--no-activation-checkpointing"
