@@ -25,6 +25,7 @@ from eftdist.net import protocol as p
 from eftdist.net import visitor
 from eftdist.net.client import CoordinatorLink, Idle
 from eftdist.net.coordinator import kernels
+from eftdist.net.coordinator.command import coordinate
 from eftdist.net.coordinator.relay import compress_mean
 from eftdist.net.coordinator.server import Coordinator
 from eftdist.net.coordinator.store import Record, Store
@@ -35,6 +36,7 @@ from eftdist.outer.messages import Status
 from eftdist.outer.node import Node
 from eftdist.outer.state import OuterState
 from eftdist.outer.weights import PlainWeights
+from eftdist.reporter import Reporter
 
 SECRET, SIZES, TELLTALE = b"0123456789abcdef", (700, 90_000), "a-setting-that-must-stay-private"
 
@@ -311,3 +313,10 @@ def test_a_secret_as_editors_save_it(tmp_path):
     path.write_text("hunter2")
     with pytest.raises(BadInput, match="too short"):
         read_secret(str(path))
+
+
+def test_a_folder_with_files_of_the_users_own_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "shared").mkdir()
+    with pytest.raises(BadInput, match="has a `shared` that the coordinator would write over"):
+        coordinate(tmp_path, "127.0.0.1", None, None, Reporter())
+    assert [path.name for path in tmp_path.iterdir()] == ["shared"]

@@ -36,6 +36,9 @@ def coordinate(out: Path | None, host: str | None, port: int | None, secret_file
         folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="eftdist-coordinator-")))
         if RunFolder(folder).config.exists():
             raise BadInput(f"{folder} is a node's folder. Give the coordinator an --out of its own.")
+        is_ours = (folder / "run.json").exists() or (folder / "invite").exists()
+        for name in (name for name in ("shared", "turns", "files") if (folder / name).exists() and not is_ours):
+            raise BadInput(f"{folder} has a `{name}` that the coordinator would write over. Choose another --out.")
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(RunFolder(folder).lock())
         listener = stack.enter_context(reserve_port(Placement(1, 0, 1, invite.host, invite.port)))
