@@ -145,7 +145,9 @@ class MemberEngine(OuterEngine):
                 self.loop.index = node
             case p.Start():
                 self._start(event)
-            case p.CatchUp():
+            case p.CatchUp(why):
+                if why:
+                    self._reporter.warn(f"this node's message was dropped: {why}")
                 self._begin_catching_up()
             case p.Download(turn, fragments, size):
                 assert self._current_to
@@ -160,8 +162,9 @@ class MemberEngine(OuterEngine):
                 self._note_caught_up_to()
             case Delivery(decision):
                 assert self._current_to
-                self.loop.apply(event)
                 index = decision.turn % len(self._current_to)
+                is_applied = decision.turn < (self._current_to[index] or 0)  # a new connection may send it again
+                self.loop.apply(Delivery(decision, [], None) if is_applied else event)
                 self._current_to[index] = max(self._current_to[index] or 0, decision.turn + 1)
                 self._note_caught_up_to()
             case p.WantFragment(index):
@@ -212,9 +215,10 @@ class MemberEngine(OuterEngine):
             loop.schedule = start.schedule
         if any(seat.node == loop.index for seat in start.roster):  # after the end of the run, no node has a seat
             self._follow_roster(start.roster, self._others)
+        if not self._has_rows:  # a node that only lost its connection must still heed what was decided meanwhile
+            self._first_new_turn = start.first_new_turn
         self._has_rows = self._has_started = self.can_save = True
         self._current_to, self._waiting_since = None, None
-        self._first_new_turn = start.first_new_turn
 
     def _begin_catching_up(self) -> None:
         loop = self.loop
