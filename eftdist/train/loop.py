@@ -64,6 +64,7 @@ class Trainer:
     step: int  # the last that has been taken
     lock: IO[str] | None  # held by the rank that keeps the run's folder on its disk
     saved_at: float  # by time.monotonic
+    saved_step: int  # the last whose save began. Unlike the saver's, it is the same on every rank at every moment
 
     @property
     def last_step(self) -> int:
@@ -139,7 +140,7 @@ class Trainer:
         )
 
     def _save_while_waiting(self) -> None:
-        if self.step > self.saver.saved_step:
+        if self.step > self.saved_step:
             self.save_if_due(requested=True, leaves=False)
 
     def save_if_due(self, *, requested: bool, leaves: bool) -> None:
@@ -165,7 +166,7 @@ class Trainer:
         with self.engine.result():
             snapshot = Snapshot(step, self.recorder.progress(), notes)
             self.saver.start(snapshot, self.engine.weights(), timed=training_goes_on)
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_step = time.monotonic(), step
 
     def _give_up(self, step: int, why: str) -> NoReturn:
         self.saver.finish()
@@ -179,7 +180,7 @@ class Trainer:
 
     def conclude(self, paused: bool, has_left: bool) -> Exit:
         step, engine = self.step, self.engine
-        if not has_left and step > self.saver.saved_step:  # it has caught up with the run's end, and took no step
+        if not has_left and step > self.saved_step:  # it has caught up with the run's end, and took no step
             self.save_if_due(requested=True, leaves=True)
         trouble = self.saver.finish()
         self.recorder.note_saved(self.saver.saved_step)

@@ -250,7 +250,6 @@ def start(job: Job, rank: Rank, enrolment: "Enrolment | None" = None) -> Trainer
     if writes:
         job.folder.write_settings(s)
     saver = Saver(s, job.identity, world, partial(job.model.write, side_files=job.side_files) if writes else None)
-    saver.saved_step = step if saved and saved.folder.parent == job.folder.checkpoints else 0
     return Trainer(
         s,
         world,
@@ -264,4 +263,5 @@ def start(job: Job, rank: Rank, enrolment: "Enrolment | None" = None) -> Trainer
         step=step,
         lock=lock,
         saved_at=time.monotonic(),
+        saved_step=step if saved and saved.folder.parent == job.folder.checkpoints else 0,
     )
