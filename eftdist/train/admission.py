@@ -44,7 +44,7 @@ def enrol(
     run = describe_run(job, model, engine, is_leader)
     application = Application(
         enrolment.invite,
-        enrolment.node,
+        job.settings.node_rank,
         enrolment.terms,
         run,
         model_files(job) if is_leader else {},

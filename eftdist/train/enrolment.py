@@ -33,7 +33,6 @@ _LINGER_SECONDS = 30  # that node 0 keeps the coordinator up after its own end, 
 @dataclass(frozen=True)
 class Enrolment:
     invite: Invite
-    node: int | None  # None takes a number from the coordinator
     terms: Terms | None  # None accepts the run's
 
 
@@ -57,13 +56,13 @@ def settings_of_the_run(invite: Invite, given: Values, s: Settings) -> Values:
 
 
 def make_enrolment(invite: Invite, given: Values, job: Job) -> Enrolment:
-    """With an invite, the node's number and the terms come from the run, unless they are given."""
+    """With an invite, the terms stay the run's unless the user has given one of them."""
     s = job.settings
     terms = Terms(s.nodes or 1, s.min_nodes or s.nodes or 1, s.rank_timeout)
     if "invite" not in given:
-        return Enrolment(invite, s.node_rank, terms)
-    sets_terms = given.keys() & {"nodes", "rank_timeout"} or terms.min_nodes > 1
-    return Enrolment(invite, s.node_rank, terms if sets_terms else None)
+        return Enrolment(invite, terms)
+    sets_terms = given.keys() & {"nodes", "min_nodes", "rank_timeout"}
+    return Enrolment(invite, terms if sets_terms else None)
 
 
 def keep_asking(ask: Callable[[], Any], seconds: float, reporter: Reporter) -> Any:

@@ -32,8 +32,11 @@ from eftdist.train.startup import start
 if TYPE_CHECKING:
     from eftdist.train.enrolment import Enrolment
 
-# Friends' machines are off for days, and a node should still be waiting when they are back.
-_WITH_AN_INVITE = {"exchange": "local", "min_nodes": 1, "resume": True, "join_timeout": MAX_TIMEOUT_DAYS * 86_400}
+
+def _with_invite_defaults(given: Values) -> Values:
+    # Friends' machines are off for days, and a node should still be waiting when they are back.
+    defaults = {"exchange": "local", "min_nodes": 1, "resume": True, "join_timeout": MAX_TIMEOUT_DAYS * 86_400}
+    return defaults | given if "invite" in given else given
 
 
 def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
@@ -98,7 +101,7 @@ def _run_through_coordinator(
 
     invite = enrolment.find_invite(given, placement)
     if inherited := enrolment.settings_of_the_run(invite, given, plan.settings):
-        plan = plan_run(Overrides(given | inherited), plan.machine, placement, Reporter())
+        plan = plan_run(Overrides(_with_invite_defaults(given) | inherited), plan.machine, placement, Reporter())
     job = make_job(plan.settings, plan.machine, plan.model, reporter)
     with enrolment.hosting(job.settings, invite, placement, reporter):
         job = replace(job, settings=enrolment.with_own_folder(job.settings, given, invite, reporter))
@@ -110,7 +113,7 @@ def _run_through_coordinator(
 def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = None) -> ExitStatus:
     """`began` is when `--time-limit` started counting."""
     began, given = began or time.monotonic(), overrides.values
-    values = _WITH_AN_INVITE | given if "invite" in given else given
+    values = _with_invite_defaults(given)
     speaker = Reporter() if os.environ.get("LOCAL_RANK", "0") != "0" else reporter  # once a node
     with processes.on_pause_signals(_interrupt):
         machine = hardware.probe()
@@ -133,7 +136,7 @@ def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = Non
         fitting.check_offload_dir(plan)
         fitting.warn_of_limits(plan, speaker)
         if uses_coordinator:
-            return _run_through_coordinator(values, plan, placement, reporter, began)
+            return _run_through_coordinator(given, plan, placement, reporter, began)
         job = make_job(s, machine, plan.model, speaker)
         speaker.close()
         return run_node(_launch(job, plan, placement, began), reporter)

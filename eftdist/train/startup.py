@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
 import eftdist
+from eftdist.checkpoint.format import newest_manifest
 from eftdist.checkpoint.resume import Checkpoint, Wanted, checkpoint_in_shared_folder, find_checkpoint
 from eftdist.checkpoint.saver import Saver
 from eftdist.config.exchanges import EXCHANGES
@@ -202,8 +203,18 @@ def _warn_of_layout(s: Settings, saved: Checkpoint, world: World, reporter: Repo
         )
 
 
+def _as_last_attempt_left_it(job: Job) -> Job:
+    """A restart is given the job that the launcher made, without what the run has measured or been told since."""
+    manifest, s = newest_manifest(job.folder.checkpoints), job.settings
+    sync_every = s.sync_every or manifest.get("identity", {}).get("sync_every")
+    node = manifest.get("membership", {}).get("node") if s.node_rank is None else s.node_rank
+    settings = replace(s, sync_every=sync_every, node_rank=node)
+    return replace(job, settings=settings, identity=job.identity | {"sync_every": sync_every})
+
+
 def start(job: Job, rank: Rank, enrolment: "Enrolment | None" = None) -> Trainer | None:
     """Returns None where the run has finished. `enrolment` is for a node that trains through a coordinator."""
+    job = _as_last_attempt_left_it(job) if rank.restarted else job
     s, world, reporter = job.settings, rank.world, rank.reporter
     _compare_nodes(job, world)
     check_batch_fits(s.batch_size, world.size)

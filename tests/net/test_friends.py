@@ -165,3 +165,17 @@ def test_a_friend_gets_the_same_chats_without_the_template_or_the_base_model(cli
     for name in ("config.json", "tokenizer.json", "generation_config.json"):
         assert (cli.folder / "home0/model" / name).read_bytes() == (cli.folder / "home1/model" / name).read_bytes()
     assert "<|stop|>" in json.loads((cli.folder / "home1/model/tokenizer_config.json").read_text())["chat_template"]
+
+
+@pytest.mark.slow
+def test_a_node_restarts_by_itself_as_the_same_node_and_the_terms_can_be_eased(cli, homes):
+    homes.coordinate()
+    line = "pretrain --config micro.yaml --invite hub/invite --steps 100k --save-every 5 --max-restarts 1 --out home0"
+    first, friend = homes.start(0, f"{line} --min-nodes 2"), homes.join(1)
+    first.until(lambda: any((cli.folder / "home0/checkpoints").glob("step-*[0-9]")))
+    first.ranks()[0].kill()
+    first.until_output("Resuming after")
+    homes.until_steps(first, 0, nodes=2)
+    assert [node["node"] for node in homes.status()["nodes"]] == [0, 1]
+    pause(friend), pause(first)
+    homes.until_steps(homes.start(0, f"{line} --min-nodes 1"), 0, nodes=1)
