@@ -23,6 +23,7 @@ SHARED_SETTINGS = (
 )
 LOCAL_FILES = "local files"  # stands for a path, which would mean nothing on another machine
 _MOST_BYTES_HASHED = 2**28
+_MOST_FILES_LISTED = 4096  # the list must fit into one message
 
 
 def _shared_settings(s: Settings) -> dict[str, Any]:
@@ -51,12 +52,12 @@ def corpus_files(files: list[dict[str, str]]) -> list[CorpusFile]:
         return file_digest(path)[:16] if size <= _MOST_BYTES_HASHED else f"{size} bytes"
 
     used = [(Path(entry["path"]), entry["role"]) for entry in files if entry["role"] != "left out"]
-    return [CorpusFile(path.name, role, content(path)) for path, role in used]
+    return [CorpusFile(path.name, role, content(path)) for path, role in used if len(used) <= _MOST_FILES_LISTED]
 
 
 def differing_file(theirs: list[CorpusFile], ours: list[CorpusFile]) -> str | None:
     """Names a file by which this node's corpus differs from the run's. A file may have been renamed."""
-    if not theirs or not ours:  # one of them is a prepared folder
+    if not theirs or not ours:  # one of them is a prepared folder, or has too many files to list
         return None
     our_contents, their_contents = ({(each.role, each.content) for each in files} for files in (ours, theirs))
     for file in theirs:
