@@ -174,6 +174,8 @@ class CoordinatedRun:
     def _pulse(self, session: Session) -> p.Pulse:
         missing = self.store.shared.missing()
         waiting_for = self.trouble or self.roll.waiting_for()
+        if not self.store.has_room_for_turns():
+            waiting_for = "the run's weights to reach the coordinator, whose disk has no room for more turns until then"
         if session.member.state == State.JOINING:
             is_stuck = session.download and set(session.download.fragments) & set(missing)
             if is_stuck or session.member.needs is None:
@@ -280,7 +282,7 @@ class CoordinatedRun:
                 if not self.roll.is_running:
                     self._history.clear()
                 try:
-                    if self.roll.awaited() and not self._late():
+                    if self.roll.awaited() and not self._late() and self.store.has_room_for_turns():
                         await self._decide()
                         continue
                 except OSError as error:

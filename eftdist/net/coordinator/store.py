@@ -227,6 +227,11 @@ class Store:
         indices = () if self.shared.missing() else range(len(self.geometry.fragments))
         return step, [opened for index in indices if (opened := self.open_fragment(index))]
 
+    def has_room_for_turns(self) -> bool:
+        """No turn is deleted while a fragment is missing, so turns must leave room for the fragments to arrive."""
+        missing = sum(map(self.geometry.fragment_bytes, self.shared.missing()))
+        return not missing or shutil.disk_usage(self.folder).free > missing + 2 * self.geometry.fragment_bytes(0)
+
     def forget_old_turns(self, needed_from: int, *, disk_is_full: bool = False) -> None:
         """Keeps turns for as long as replaying them is fewer bytes than downloading the weights."""
         if self.shared.missing():  # a copy that a node is uploading will need them all
