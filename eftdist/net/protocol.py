@@ -129,7 +129,7 @@ class Holdings(_Message):
 class Leaving(_Message):
     """The node takes no more rows. Its last messages follow, and then it closes the connection."""
 
-    last_turn: int
+    last_turn: int  # −1 from a node that has written the finished model
 
 
 # From a visitor, in place of `Hello`.

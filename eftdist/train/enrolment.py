@@ -144,6 +144,28 @@ def hosting(s: Settings, invite: Invite, placement: Placement, reporter: Reporte
         yield
         has_ended.set()
         host.join(_LINGER_SECONDS)
+        if host.is_alive() and RunFolder(Path(s.out)).finished():
+            reporter.note("Staying until the other nodes have the model too. Ctrl-C leaves.")
+            host.join()
     finally:
         host.kill()
         host.join()
+
+
+def serve_stragglers(s: Settings, invite: Invite, placement: Placement, reporter: Reporter) -> None:
+    """On a node 0 that has finished, hosts the coordinator again for nodes that were cut short at the very end."""
+    from eftdist.net.coordinator.server import Coordinator
+
+    folder, deadline = Path(s.out, COORDINATOR_FOLDER), time.monotonic() + s.join_timeout
+    if s.invite or placement.node or not folder.is_dir():
+        return
+    coordinator = Coordinator(folder, log=lambda line: None)
+
+    def is_done() -> bool:
+        has_waited_enough = time.monotonic() > deadline or not set(coordinator.nodes_without_the_model()) - {0}
+        return has_waited_enough and not coordinator.is_needed()
+
+    if not is_done() and (listener := _listener_of_node_0(s, invite, placement)):
+        reporter.note("Some nodes may not have the model yet, so this one waits for them. Ctrl-C leaves.")
+        with listener:
+            coordinator.serve(listener, invite.secret, until=is_done)

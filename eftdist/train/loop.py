@@ -197,12 +197,12 @@ class Trainer:
             return Exit.PAUSED if paused else Exit.DONE
         if not self.world.gather(step in self.recorder.validation_losses())[0]:
             self.recorder.add_validation(step, self.validate())
-        engine.close()
         if trouble:
             self.reporter.warn(trouble)  # the model alone may still fit
         self._write_result()
         self.recorder.end("done", step, self.saver.timing)
         self.reporter.note(f"Done. The model is in {self.recorder.folder.model}.")
+        engine.close()
         return Exit.DONE
 
     def _write_result(self) -> None:

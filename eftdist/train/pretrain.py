@@ -129,6 +129,10 @@ def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = Non
         folder.check_usable(s.resume)
         if (placement.ranks == placement.local_ranks or uses_coordinator) and folder.finished():
             speaker.note(folder.finished_note())
+            if uses_coordinator:
+                from eftdist.train import enrolment
+
+                enrolment.serve_stragglers(s, enrolment.find_invite(given, placement), placement, reporter)
             return ExitStatus(Exit.DONE)
         resolve_address(placement.address)
         if placement.local_rank is None and placement.node == 0 and not uses_coordinator:

@@ -1,5 +1,6 @@
 """Nodes that are killed, frozen, cut off or faulty, as real processes. Most use the first releases' own commands."""
 
+import os
 import shutil
 import signal
 import time
@@ -194,3 +195,20 @@ def test_two_nodes_that_format_2_paused_go_on_whole(cli, folders):
     expected = [record["loss"] for record in cli.metrics("undisturbed")]
     assert [record["loss"] for record in cli.metrics("node0")] == pytest.approx(expected, abs=5e-3)
     assert cli.summary("node0")["val_loss"] == pytest.approx(cli.summary("undisturbed")["val_loss"], abs=5e-3)
+
+
+def die_before_writing_the_model():
+    from eftdist.checkpoint.saver import Saver
+
+    Saver.write_result = lambda *arguments: os._exit(1)
+
+
+@pytest.mark.slow
+def test_a_node_0_that_has_finished_hosts_again_for_a_node_that_died_at_the_very_end(cli):
+    line = f"{LOCAL} --nodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    lines = [f"{line} --node-rank {node} --out node{node}" for node in range(2)]
+    first, second = cli.start(lines[0]), cli.start(lines[1], before=die_before_writing_the_model)
+    first.wait(), second.wait(1)
+    first, second = map(cli.start, lines)
+    assert "waits for them" in first.wait() and second.wait() and cli.weights("node0") == cli.weights("node1")
+    assert "waits for them" not in cli(lines[0])

@@ -333,6 +333,7 @@ class MemberEngine(OuterEngine):
             if self._node.sum(self._application.wants_pause())[0]:
                 break
             if isinstance(event := self.loop.receive(), p.WantFragment):
+                self._reporter.note(f"Uploading part {event.index + 1} of the model to the coordinator. Ctrl-C leaves.")
                 self._upload_fragment(event.index)
         if self._link:
             self._link.post(p.Heartbeat(self._link.report))

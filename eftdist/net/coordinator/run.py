@@ -201,6 +201,9 @@ class CoordinatedRun:
                 session.catch_up(message)
             case p.Leaving(last_turn):
                 self.roll.leave(member, last_turn)
+                if self.roll.is_finished and last_turn < 0:
+                    self.store.notes.setdefault("nodes_with_the_model", []).append(member.node)
+                    self._write_notes()
                 session.stop_feed()
                 self.notify()
             case p.MessageChunk() | p.FragmentChunk() | p.FilesChunk():

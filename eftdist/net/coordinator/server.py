@@ -53,6 +53,12 @@ class Coordinator:
         run = self._run
         return bool(run and run.sessions and (run.roll.is_finished or run.is_delivering()))
 
+    def nodes_without_the_model(self) -> list[int]:
+        """Returns the nodes that trained to the end of a finished run, but have not said that they wrote its model."""
+        store = self._run.store if self._run else self._stored
+        roster = store.records[store.head - 1].decision.roster if store and store.records else []
+        return [seat.node for seat in roster if store and seat.node not in store.notes.get("nodes_with_the_model", ())]
+
     def serve(self, listener: socket.socket, secret: bytes, until: Callable[[], bool] = lambda: False) -> None:
         # Idle connections are closed only after a while, and until then must not use up all file descriptors.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
