@@ -1,7 +1,7 @@
 """Measures where a node's time goes: its passes, the optimizer's update, the outer loop's turns, and waiting."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,8 +13,10 @@ class Stopwatch:
     def __init__(self, seconds_waited: Callable[[], float], seconds_updating: Callable[[], float]) -> None:
         self._seconds_waited, self._seconds_updating = seconds_waited, seconds_updating
         self.rows_per_second = 0.0  # while the node was not waiting
-        self._recent: dict[str, float] = Counter()  # sums of steps, rows, turns and seconds, in which the past fades
-        self._waited_for: dict[int, float] = Counter()  # seconds by node, fading alike
+        self._recent: dict[str, float] = defaultdict(
+            float
+        )  # sums of steps, rows, turns and seconds, in which the past fades
+        self._waited_for: dict[int, float] = defaultdict(float)  # seconds by node, fading alike
         self.restart()
 
     def _busy_clock(self) -> float:
@@ -56,8 +58,8 @@ class Stopwatch:
             period |= {"updating": self._seconds_updating() - self._updating_before}
             # The first period pays for compiling, so it is forgotten at once.
             past = _SMOOTHING if self._recent["turns"] else 0.0
-            self._recent = Counter({name: past * self._recent[name] + value for name, value in period.items()})
-            self._waited_for = Counter({node: past * seconds for node, seconds in self._waited_for.items()})
+            self._recent.update({name: past * self._recent[name] + value for name, value in period.items()})
+            self._waited_for.update({node: past * seconds for node, seconds in self._waited_for.items()})
         self.restart()
 
     def _ratio(self, part: str, *whole: str) -> float:
