@@ -113,7 +113,8 @@ class Hub:
         self, folder: Path, link: network.Network | None = None, node: int = 0, core: int | None = None
     ) -> None:
         self.folder, self._core = folder, core
-        self._namespace, self._address = (link.namespace(node), link.address(node)) if link else (None, "127.0.0.1")
+        self._namespace = link.namespace(node) if link else None
+        self._address = link.address(node) if link else "127.0.0.1"
         self._visitor = ThreadPoolExecutor(1, initializer=partial(move_in, self._namespace, None))
 
     def start(self) -> None:

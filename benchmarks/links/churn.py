@@ -10,7 +10,7 @@ import random
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
@@ -111,7 +111,8 @@ class Churn:
         self.look()
         self._hub.kill()
         first, *later = chance.sample(range(NODES), NODES)
-        for start in chance.sample([self._hub.start, partial(self.restore, first)], 2):
+        starts: list[Callable[[], None]] = [self._hub.start, partial(self.restore, first)]
+        for start in chance.sample(starts, 2):
             start()
         self.wait_for(self.step + 1)
         for node in later:

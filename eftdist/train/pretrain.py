@@ -51,7 +51,7 @@ def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placeme
 
 def dry_run(overrides: Overrides, gpu: str | None, reporter: Reporter) -> list[Plan]:
     """Returns a plan for each node. They are all like this machine, or have the GPUs that `--gpu` lists."""
-    values: Values = (_WITH_AN_INVITE if "invite" in overrides.values else {}) | overrides.values
+    values: Values = _with_invite_defaults(overrides.values)
     machines = hardware.machines_with(gpu, values.get("nproc", 1)) if gpu else [hardware.probe()]
     where: Values = {"nodes": len(machines)} if len(machines) > 1 else {}
     where |= {"node_rank": 0, "master_addr": "127.0.0.1"} | values  # planning needs neither
