@@ -45,7 +45,7 @@ def test_gpt2_learns_and_resumes_bit_for_bit(cli, flags):
     cli(f"{line} --out parts --stop-at 7")
     cli("pretrain --out parts --resume --nproc 2")
     assert cli.losses("parts") == cli.losses("whole") and cli.weights("parts") == cli.weights("whole")
-    assert cli.metrics("whole")[-1]["val_loss"] < cli.metrics("whole")[0]["loss"] - 0.7
+    assert cli.metrics("whole")[-1]["val_loss"] < cli.metrics("whole")[0]["loss"] - 1
 
 
 @pytest.mark.slow
