@@ -25,7 +25,10 @@ from benchmarks.common import (
     val_losses,
 )
 
-FIRST = {"adamw": {"opt": "adamw", "lr": 4e-3, "lead": 1, "clip": 1}, "muon": {"opt": "muon", "lr": 8e-3}}
+FIRST = {
+    "adamw": {"opt": "adamw", "lr": 4e-3, "lead": 1, "clip": 1},
+    "muon": {"opt": "muon", "lr": 8e-3, "beta": 0.9},
+}
 DECAY = {"weight_decay": 0.1, "no_decay": "norms,embeddings"}
 FURTHER: dict[str, list[Values]] = {"adamw": [DECAY, {"beta2": 0.99}], "muon": [DECAY, {"clip": 1}]}
 RATE_STRIDE = 1.5
