@@ -30,13 +30,13 @@ from eftdist.experiments.network import Network
 from eftdist.units import show_bytes
 
 LINK = 2e6  # bits a second
-NODE_ROWS = 16
+NODE_ROWS = 8
 MUON: Values = {"opt": "muon", "beta": 0.96, "lead": 5, "compile": False}
 LOCAL: Values = {"exchange": "local", "nodes": 2, "batch_size": 2 * NODE_ROWS, "sync_every": 4}
 LOCAL |= {"outer_lr": 1.32, "outer_beta": 0}
 LOCAL_TRIALS: list[Values] = [{"lr": 1.2e-2}, {"lr": 8e-3}]
-BOX_TRIALS: list[Values] = [{"batch_size": 2 * NODE_ROWS, "lr": 1.2e-2}, {"batch_size": NODE_ROWS, "lr": 8e-3}]
-BOX_LENGTHS = (1.3, 1.8)  # times one node's tokens
+BOX_TRIALS: list[Values] = [{"batch_size": 2 * NODE_ROWS, "lr": 1.2e-2}, {"batch_size": 3 * NODE_ROWS, "lr": 1.6e-2}]
+BOX_LENGTHS = (1.3, 1.9)  # times one node's tokens
 
 
 class Result(NamedTuple):

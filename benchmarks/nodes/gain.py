@@ -120,12 +120,13 @@ def draw(gains: dict[tuple[str, int], float], path: Path) -> None:
             axis.plot(*points, marker="osD^"[index], markevery=slice(1, None), color=f"C{index}", label=label, **line)
         for (method, nodes), gain in gains.items():
             if method == "local":
-                axis.annotate(f"{gain:.2f}", (nodes, gain), (0, 8), textcoords="offset points", ha="center")
+                axis.annotate(f"{gain:.2f}", (nodes, gain), (6, -9), textcoords="offset points")
         axis.set(
             xlabel="boxes", ylabel="one box's tokens to the same loss ÷ a node's", xticks=[1, 2, 4, 8], ylim=(0.8, 5)
         )
         axis.set_title("What added boxes gain, at one uplink")
-        axis.legend(loc="upper left")
+        axis.set_xlim(right=8.7)
+        axis.legend(loc="lower right", frameon=True)
 
 
 def main() -> None:
