@@ -15,9 +15,10 @@ from eftdist.units import LinkRates
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
-# The tokens that one node needs for the same loss, over one node's tokens. docs/planning.md has the source.
-_GAIN_BY_NODES = {1: 1.0, 2: 1.6, 4: 2.6, 8: 3.8}
-_ROUNDS_LOST = 10  # a run of few rounds falls behind by about this many
+# The tokens that one node needs for the same loss, over one node's tokens. docs/benchmarks.md has the method.
+_GAIN_BY_NODES = {1: 1.0, 2: 1.69, 4: 2.78, 8: 3.84}
+_ROUNDS_MEASURED = 80  # in the runs behind those gains
+_ROUNDS_LOST = 10  # a run of fewer rounds falls behind by about this many
 _OWN_COPIES = 4  # of a node's message on its host: as signs and as bytes, for two turns under way
 
 
@@ -37,7 +38,7 @@ class Local(ExchangeKind):
         """Past the most nodes that were measured, more are taken to gain nothing."""
         nodes = sizes.nodes if sizes.nodes > 1 else sizes.ranks
         gain = float(np.interp(nodes, list(_GAIN_BY_NODES), list(_GAIN_BY_NODES.values())))
-        return nodes / gain + _ROUNDS_LOST * sizes.round_steps / steps
+        return nodes / gain + _ROUNDS_LOST * max(0, sizes.round_steps / steps - 1 / _ROUNDS_MEASURED)
 
     @classmethod
     def cost(cls, sizes: Sizes) -> Cost:
