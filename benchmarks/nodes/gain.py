@@ -63,6 +63,7 @@ class Benchmark:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._smoke, self._path = args.smoke, args.out / "losses.json"
+        self._steps: int = args.steps
         self._base = small_run(args, VOCABULARY) | {"model": TINY, "seq_len": 32, "compile": not args.smoke}
         self._base |= {"eval_rows": 8 if args.smoke else 1024}
         self._losses = json.loads(self._path.read_text()) if self._path.exists() else {}
@@ -93,14 +94,14 @@ class Benchmark:
 
     def on_nodes(self, method: str, nodes: int) -> tuple[Values, list[float]]:
         first, change = ({"outer_lr": lr, "outer_beta": beta} for lr, beta in OUTER_TRIALS[method, nodes])
-        work = {"batch_size": nodes * NODE_ROWS, "steps": self._base["steps"], "sync_every": SYNC_EVERY}
+        work = {"batch_size": nodes * NODE_ROWS, "steps": self._steps, "sync_every": SYNC_EVERY}
         return self.tuned(method, nodes, MUON | work | first, change)
 
     def on_one_box(self, length: float) -> tuple[Values, list[float]]:
         """Trains on `length` times one node's tokens."""
 
         def at_batch(multiple: int) -> Values:
-            return {"batch_size": multiple * NODE_ROWS, "steps": max(1, round(length * self._base["steps"] / multiple))}
+            return {"batch_size": multiple * NODE_ROWS, "steps": max(1, round(length * self._steps / multiple))}
 
         return self.tuned(ONE_BOX, 1, MUON | at_batch(2), at_batch(1 if length < 2.5 else 3))
 
