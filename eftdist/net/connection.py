@@ -21,7 +21,7 @@ from eftdist.net.tls import tls_context
 # Every way in which a connection ends or cannot be made. TimeoutError and ssl.SSLError are OSErrors.
 CONNECTION_ERRORS = (OSError, EOFError, WebSocketException, msgspec.DecodeError)
 
-_UNSENT_BYTES = 2**14  # that may wait in the kernel, ahead of a heartbeat
+_UNSENT_BYTES = 2**16  # that may wait in the kernel, ahead of a heartbeat
 _silent = logging.getLogger("eftdist.websockets")
 _silent.disabled = True  # or each stranger's failed handshake would print a traceback
 
@@ -39,10 +39,10 @@ class WrongSecret(Exception):
     pass
 
 
-def chunk_spans(size: int, start: int = 0) -> Iterator[slice]:
+def chunk_spans(size: int, start: int = 0, whole_size: int | None = None) -> Iterator[slice]:
     """Cuts a transfer into chunks, between which other messages can pass. Large ones are for large models, whose links
-    must be fast anyway."""
-    chunk = min(max(size // 256, 2**13), 2**18)
+    must be fast anyway. `whole_size` is given where only the first `size` bytes exist yet."""
+    chunk = min(max(2 ** ((whole_size or size) // 64).bit_length(), 2**13), 2**19)
     return (slice(offset, min(offset + chunk, size)) for offset in range(start, size, chunk))
 
 

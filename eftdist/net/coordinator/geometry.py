@@ -12,8 +12,9 @@ from eftdist.outer.schedule import cut_into_fragments
 from eftdist.parallel.ownership import length
 
 BLOCK_BYTES = BLOCK * 4  # in float32
-# The coordinator works on this many blocks at a time. Their temporaries then stay in a core's cache.
-CHUNK_BLOCKS = 1024
+# The coordinator works on this many blocks at a time. More would fall out of a core's cache, and with fewer, its
+# threads would spend their time passing the GIL.
+CHUNK_BLOCKS = 2048
 
 
 class Geometry:

@@ -170,7 +170,7 @@ class Session:
     async def _send_part(self, turn: int, name: str, sent: dict[str, int], size: int) -> None:
         start, sent[name] = sent.get(name, 0), size
         with self.store.part_path(name).open("rb", buffering=0) as file:
-            for span in chunk_spans(size, start):
+            for span in chunk_spans(size, start, whole_size=self.store.geometry.message_bytes):
                 data = os.pread(file.fileno(), span.stop - span.start, span.start)
                 await self.connection.send(p.PartChunk(name, turn, span.start, data))
 
