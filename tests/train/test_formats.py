@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.harness import FIXTURES, assert_same_curve
+from tests.harness import FIXTURES, assert_same_curve, nodes
 
 
 def test_what_format_1_stored_still_opens(cli):
@@ -24,3 +24,14 @@ def test_what_format_2_stored_still_opens(cli, exchange):
     assert_same_curve(cli, "run", "undisturbed", 5e-3)
     cli("export run/checkpoints/step-00000011 --out exported")
     assert "muon" in cli("report run undisturbed")
+
+
+@pytest.mark.slow
+def test_what_format_3_stored_still_opens(cli):
+    """Two nodes and the coordinator that node 0 hosted, paused with several turns under way and no outer momentum."""
+    shutil.copytree(FIXTURES / "format-3", cli.folder, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-1/tokens", cli.folder / "tokens")
+    for node in nodes(cli, "pretrain --resume --data tokens", "--out node0", "--out node1"):
+        assert "Resuming after step 11" in node.wait() and "Catching up" not in node.output
+    assert_same_curve(cli, "node0", "undisturbed", 5e-3)
+    assert (cli.folder / "node0/coordinator/turns/0000000000.decision").exists(), "the coordinator kept its run"
