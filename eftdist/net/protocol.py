@@ -45,6 +45,11 @@ class Run(Struct):
     blocks: Positive
     first_weights: FirstWeights | None = None
 
+    @property
+    def parent_step(self) -> int:
+        """The step of the checkpoint that a branch starts from, and 0 for any other run."""
+        return int(self.origin["start"]["content"].partition(":")[0]) if self.origin else 0
+
 
 class Terms(Struct):
     """The rules of membership. They may change from one day to the next, so they are no part of the run."""

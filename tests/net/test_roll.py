@@ -166,6 +166,13 @@ def test_with_the_run_forgotten_a_checkpoint_waits_for_those_that_may_be_ahead_u
     assert run.roll.progress.step == 402 and run.told[1][-1] == p.CatchUp(), "it came after all"
 
 
+@pytest.mark.parametrize("parent_step, number", [(0, 2), (4, 2), (20, 1)])
+def test_a_newcomer_takes_an_awaited_number_only_in_a_branch_that_has_not_begun(parent_step, number):
+    run = Run(nodes=2, min_nodes=1)
+    run.come(0, turn=10, known_nodes=[0, 1])
+    assert run.roll.free_number(parent_step) == number
+
+
 def test_a_finished_run_gives_a_late_node_its_end_and_no_second_model():
     run = started(2, 1, steps=20)
     run.wait(TIMEOUT + 1, [0])

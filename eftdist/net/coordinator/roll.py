@@ -73,8 +73,11 @@ class Roll:
     def is_finished(self) -> bool:
         return bool(self.progress and self.progress.turn >= self.progress.schedule.total_turns(self._steps))
 
-    def free_number(self) -> int:
-        taken = {*self.members, *self._may_be_ahead}
+    def free_number(self, parent_step: int) -> int:
+        """A newcomer must not pass for a node that may hold later steps. But a branch that is still at its parent's
+        step waits only for enough nodes, and any will do."""
+        is_new_branch = self.progress and self.progress.step == parent_step > 0
+        taken = {*self.members, *(() if is_new_branch else self._may_be_ahead)}
         if self.progress:
             taken |= {*self.progress.others, *(seat.node for seat in self.progress.roster)}
         return max(taken, default=-1) + 1

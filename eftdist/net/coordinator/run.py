@@ -140,7 +140,7 @@ class CoordinatedRun:
 
     async def _enrol(self, connection: Connection, hello: p.Hello) -> Session:
         roll, store = self.roll, self.store
-        node = roll.free_number() if hello.node is None else hello.node
+        node = roll.free_number(store.run.parent_step) if hello.node is None else hello.node
         if before := self.sessions.pop(node, None):
             before.connection.abort()
         if hello.terms and hello.terms != roll.terms and roll.members.keys() <= {node}:

@@ -31,11 +31,6 @@ _USUAL_TERMS = p.Terms(nodes=1, min_nodes=1, timeout=60.0)
 _FROM_THE_RUN = ("sync_every", "outer_lr")  # each decision carries these, so a node's own values do not matter
 
 
-def _parent_step(run: p.Run) -> int:
-    """Returns the step of the checkpoint that a branch starts from, and 0 for any other run."""
-    return int(run.origin["start"]["content"].partition(":")[0]) if run.origin else 0
-
-
 class Coordinator:
     def __init__(self, folder: Path, log: Callable[[str], None], *, serves_one_run: bool = True) -> None:
         """Without `serves_one_run`, another run may replace one that has finished."""
@@ -118,7 +113,7 @@ class Coordinator:
         has_begun = bool(run.store.records)
         if not run.roll.members and (not has_begun or (run.roll.is_finished and not self._serves_one_run)):
             return self._take_run(hello)
-        if not has_begun and _parent_step(hello.run) > _parent_step(run.store.run) > 0:
+        if not has_begun and hello.run.parent_step > run.store.run.parent_step > 0:
             for member in run.roll.members.values():
                 member.tell(self._differs(hello.run, member.hello.run))
             return self._take_run(hello)
@@ -126,9 +121,9 @@ class Coordinator:
 
     @staticmethod
     def _differs(run: p.Run, node: p.Run) -> p.Refused:
-        if 0 < _parent_step(node) != _parent_step(run) > 0:
+        if 0 < node.parent_step != run.parent_step > 0:
             return p.Refused(
-                f"this node branches from step {_parent_step(node):,}, and the run from step {_parent_step(run):,}. "
+                f"this node branches from step {node.parent_step:,}, and the run from step {run.parent_step:,}. "
                 "Take part by `eftdist join INVITE`, which gets the run's own weights."
             )
         return p.Refused("this node's settings differ from the run's", run=run)
