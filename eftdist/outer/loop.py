@@ -131,15 +131,16 @@ class OuterLoop:
             "sent": as_tensor(b"".join(message.to_bytes() for message in own)),
         }
 
-    def load_state_dict(self, shards: Sequence[Mapping[str, Tensor]]) -> None:
-        """Loads what all the ranks of one node saved. Another node's state gives the shared weights alone."""
+    def load_state_dict(self, shards: Sequence[Mapping[str, Tensor]], *, is_alone: bool = False) -> None:
+        """Loads what all the ranks of one node saved. Another node's state gives only the shared weights, since that
+        node will send its own work. A node that `is_alone` takes over that work too."""
         self.state.load(shards)
         first = shards[0]
         steps, turn, under_way = first["position"].tolist()
         if "schedule" in first:  # format 2 has neither this nor void_before
             stretches = tuple(Stretch(*stretch) for stretch in first["schedule"].tolist())
             self.schedule, self._void_before = Schedule(len(self.fragments), stretches), int(first["void_before"])
-        if first["node"] != self.index:
+        if first["node"] != self.index and not is_alone:
             self.move_to(steps, turn)
             return
         self.steps, self.turn, self._tokens = steps, turn, first["tokens"].tolist()

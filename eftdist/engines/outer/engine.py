@@ -248,4 +248,5 @@ class OuterEngine(Engine):
         if saved.converts or not saved.shards:  # the steps so far were taken without these turns
             self.loop.move_to(saved.step, self.loop.schedule.turns_begun(saved.step))
         else:
-            self.loop.load_state_dict([split_outer_state(tensors)[1] for tensors in saved.rank_files()])
+            shards = [split_outer_state(tensors)[1] for tensors in saved.rank_files()]
+            self.loop.load_state_dict(shards, is_alone=len(self._roster) == 1)
