@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
@@ -40,6 +41,12 @@ class _Watch:
     leaders: list[int]  # each node's first rank
     pids: dict[int, int]  # of this node's ranks
     timeout: float
+
+
+class _Suspect(NamedTuple):
+    overdue: float  # ticks past the limit that applies to it
+    ticks: int
+    rank: int
 
 
 def _in_background(task: Callable[[], object]) -> threading.Thread:
@@ -140,7 +147,7 @@ class _Monitor:
         limit = _SURELY_SILENT if self._alarm.is_set() else max(self._watch.timeout / _TICK, _SURELY_SILENT)
         # Where the store does not answer, rank 0 is out of reach.
         silences = [*self._beat_silence.items(), (0, self._since_beat)]
-        suspects = [(ticks, rank) for rank, ticks in silences if ticks >= limit]
+        suspects = [_Suspect(ticks - limit, ticks, rank) for rank, ticks in silences if ticks >= limit]
         for rank, pid in self._watch.pids.items():
             status = _process_status(pid)
             dead = status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
@@ -148,11 +155,12 @@ class _Monitor:
             self._silence[rank] = (self._silence[rank] + 1) * (dead or frozen)
             if dead:
                 self._raise_alarm()
-            if self._silence[rank] >= (_SURELY_DEAD if dead else limit):
-                suspects.append((self._silence[rank], rank))
+            if (overdue := self._silence[rank] - (_SURELY_DEAD if dead else limit)) >= 0:
+                suspects.append(_Suspect(overdue, self._silence[rank], rank))
         if not suspects:
             return None
-        ticks, rank = max(suspects)
+        # A tie goes to the other nodes, which come first: their silence is seen up to a beat late.
+        _, ticks, rank = max(suspects, key=lambda suspect: suspect.overdue)
         return f"lost {self._watch.names[rank]}: it is dead, frozen or cut off, and was silent for {ticks} s"
 
 
