@@ -48,7 +48,8 @@ def measure(args: argparse.Namespace, link: network.Network, hub: Hub) -> list[l
     wait_for_turns(nodes[0], 2)
     began, ended = wait_for_turns(nodes[0], args.turns)
     uplink_use = args.turns * upload_seconds / (ended - began)
-    longest_silence = max(b - a for node in nodes for a, b in pairwise(node.link.pulses) if began <= a <= ended + 1)
+    heard_at = ([began, *(at for at in node.link.pulses if began < at < ended), ended] for node in nodes)
+    longest_silence = max(b - a for times in heard_at for a, b in pairwise(times))
 
     for node in nodes:
         node.step_seconds = upload_seconds / LINK_SHARE
