@@ -140,4 +140,4 @@ def test_bits_on_the_wire_by_the_kernels_counters(cli):
 def test_a_dense_run_on_a_slow_link_says_what_onebit_would_take(cli):
     sent, summary, output = link_bytes(cli, "dense", "--exchange dense", rate=60e6)
     assert summary["wire_bytes"] == pytest.approx(sent, rel=0.1)
-    assert output.count("With --exchange onebit it would take") == output.count("--exchange local --link auto") == 1
+    assert output.count("With --exchange onebit it would take") == output.count("With --exchange local") == 1
