@@ -28,6 +28,7 @@ SCRIPTS = {
     "loss.ranks": (f"{BRIEF} 4", "ranks_loss.json"),
     "muon_ranks": ("--out out --model llama-9m --ranks 2", "muon_ranks.json"),
     "nodes.gain": (f"{BRIEF} 2", "gain.png"),
+    "nodes.long_run": (f"{BRIEF} 4", "long_run.json"),
     "overheads": (f"{BRIEF} 12", "save.json"),
     "step": ("--data corpus.txt --out out --smoke --steps 2 --batch-size 1", "update.json"),
 }
