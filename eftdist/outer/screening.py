@@ -30,12 +30,21 @@ class Screened(NamedTuple):
         return [message.tokens / total for message in self.accepted.values()] if total else []
 
 
+class _Size(NamedTuple):
+    scale: float
+    tokens: float  # that the node had trained on for this message
+
+    def allowed_after(self, tokens: float) -> float:
+        """Returns what this scale could have grown to in a round of that many tokens."""
+        return self.scale * max(1.0, tokens / self.tokens) if self.tokens else self.scale
+
+
 class Screen:
     """A message's size is its largest scale, which shows a fault in one block as well as a fault in all of them."""
 
     def __init__(self, fragments: int, width: int) -> None:
         self._fragments, self._width = fragments, width
-        self._recent_sizes: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_ROUNDS_REMEMBERED))
+        self._recent_sizes: dict[int, deque[_Size]] = defaultdict(lambda: deque(maxlen=_ROUNDS_REMEMBERED))
 
     def check(self, turn: int, payloads: dict[int, Tensor], checksum: int | None = None) -> Screened:
         """`checksum` is the right one, where the caller has the shared weights. Otherwise the commonest is taken."""
@@ -60,24 +69,26 @@ class Screen:
             elif someone_trains and message.status.skipped_in_a_row >= _STUCK_STEPS:
                 rejected[node] = "its gradients are not finite"
             else:
-                sizes[node] = size
+                sizes[node] = _Size(size, message.tokens)
         rejected |= self._too_large(self._recent_sizes[turn % self._fragments], sizes)
         accepted = {node: message for node, message in messages.items() if node not in rejected}
         return Screened(accepted, rejected, statuses, checksum)
 
     @staticmethod
-    def _too_large(recent: deque[float], sizes: dict[int, float]) -> dict[int, str]:
+    def _too_large(recent: deque[_Size], sizes: dict[int, _Size]) -> dict[int, str]:
         """Compares each size with this fragment's recent ones and with the other nodes' in this turn. So nodes that
-        all grow together pass, as they do when the learning rate or the round's length rises."""
+        all grow together pass, as they do when the learning rate rises, and so does a lone node's longer round."""
         limit = _SIZE_LIMIT if len(recent) == _ROUNDS_REMEMBERED else _EARLY_SIZE_LIMIT
         rejected = {}
         for node, size in sizes.items():
-            others = [other for each, other in sizes.items() if each != node]
-            usual = max([statistics.median_low(others or [0.0]), *recent])
-            if size > limit * usual > 0:
-                rejected[node] = f"it is {size / usual:.2g} times the usual size"
+            others = [other.scale for each, other in sizes.items() if each != node]
+            earlier = [each.allowed_after(size.tokens) for each in recent]
+            usual = max([statistics.median_low(others or [0.0]), *earlier])
+            if size.scale > limit * usual > 0:
+                rejected[node] = f"it is {size.scale / usual:.2g} times the usual size"
         if accepted := [size for node, size in sizes.items() if node not in rejected]:
             recent.append(max(accepted))
         elif rejected:  # raise the bar, or a lone node whose messages have truly grown would be rejected for ever
-            recent.append(limit * max(recent))
+            largest = max(recent)
+            recent.append(largest._replace(scale=limit * largest.scale))
         return rejected

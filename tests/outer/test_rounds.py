@@ -179,6 +179,16 @@ def test_messages_that_all_grow_together_pass_and_a_lone_node_is_not_rejected_fo
     assert [bool(lone.check(0, {0: grown}).rejected) for _ in range(2)] == [True, False]
 
 
+@pytest.mark.parametrize(("times_as_long", "is_rejected"), [(1, True), (4, True), (11, False)])
+def test_a_lone_nodes_message_may_grow_with_its_round(times_as_long, is_rejected):
+    _, own = loop_with_a_message()
+    screen = Screen(1, 3)
+    for _ in range(4):
+        screen.check(0, {0: as_tensor(with_scale(own._replace(tokens=100), 0x3F))})
+    grown = with_scale(own._replace(tokens=100 * times_as_long), 0x42)  # 64 times as large
+    assert bool(screen.check(0, {0: as_tensor(grown)}).rejected) == is_rejected
+
+
 def one_bit_off(rank, size):
     params, optimizer = make()
     optimizer._loop.state.shared.view(torch.int32)[1, 3] ^= rank == 1
