@@ -78,7 +78,7 @@ def rounds_advice(plan: Plan, record: dict[str, Any]) -> str | None:
 
     rounds = s.steps // record["sync_every"]
     if rounds < _ENOUGH_ROUNDS:
-        remedy = "A faster uplink would allow more" if s.follow_link else "A lower --sync-every gives a new run more"
+        remedy = "A longer run has more" if s.follow_link else "A lower --sync-every gives a new run more"
         losses[f"The run has only {rounds} rounds, so the nodes drift apart. {remedy}."] = 10 / (10 + rounds)
     advice = max(losses, key=losses.__getitem__)
     return advice if losses[advice] >= _WORTH_SAYING else None

@@ -56,7 +56,7 @@ class OuterEngine(Engine):
         self._losses: list[Tensor] = []  # of the steps since this node's last message
         self._loss = math.nan  # their mean, as of that message
         self._requests, self._granted = Requests(), Requests()
-        self._has_asked_to_save = False
+        self._has_asked_to_save = self._has_warned_of_few_rounds = False
         self._statuses: dict[int, Status] = {}  # of the last turn, by node
         self._roster: list[Seat] = []
         self._connect()
@@ -128,7 +128,8 @@ class OuterEngine(Engine):
         self._warn_of_few_rounds()
 
     def _warn_of_few_rounds(self) -> None:
-        if self._settings.steps < _FEW_ROUNDS * self.loop.schedule.sync_every:
+        if self._settings.steps < _FEW_ROUNDS * self.loop.schedule.sync_every and not self._has_warned_of_few_rounds:
+            self._has_warned_of_few_rounds = True
             self._reporter.warn(
                 f"{self._settings.steps:,} steps make under {_FEW_ROUNDS} rounds, and one node alone may then train "
                 "faster. A larger --batch-size lets nodes sync after fewer steps."

@@ -26,6 +26,7 @@ from eftdist.net.invite import Invite
 from eftdist.outer.kind import relayed_rate
 from eftdist.outer.messages import Decision, Delivery, Seat, Status, as_tensor
 from eftdist.parallel.offload import HostMemory
+from eftdist.units import counted
 
 _NOTICE_SECONDS, _REMIND_SECONDS = 3, 30  # of a wait, before it is mentioned, and mentioned again
 _FIRST_GUESS = LinkSpeed(100e6, 0.0)  # under --link auto, until the coordinator has timed a few turns
@@ -287,7 +288,8 @@ class MemberEngine(OuterEngine):
         before = self.loop.schedule.sync_every
         event = super()._run_loop()
         if self.loop.schedule.sync_every != before:
-            self._reporter.note(f"Rounds now take {self.loop.schedule.sync_every:,} steps, to fit the links.")
+            steps = counted(self.loop.schedule.sync_every, "step")
+            self._reporter.note(f"Rounds now take {steps}, to suit the time that messages take to send and apply.")
             self._warn_of_few_rounds()
         return event
 
