@@ -3,8 +3,8 @@
 These are real runs of `eftdist pretrain` on the small model, and the two nodes meet through the coordinator. Two cores
 slow each other, as two boxes would not, so one box is always timed beside another run of the same length.
 
-Each side gets two trials on seed 0, and its better one runs on three seeds. One box runs two full schedules, and its
-time to the nodes' loss is interpolated between them.
+Each side gets four trials on seed 0, and its best one runs on three seeds. The nodes try four learning rates, and one
+box tries three batch sizes. One box runs two full schedules, and its time to the nodes' loss is interpolated.
 """
 
 import json
@@ -30,13 +30,11 @@ from eftdist.experiments.network import Network
 from eftdist.units import show_bytes
 
 LINK = 2e6  # bits a second
-NODE_ROWS = 8
 MUON: Values = {"opt": "muon", "beta": 0.96, "lead": 5, "compile": False}
-LOCAL: Values = {"exchange": "local", "nodes": 2, "batch_size": 2 * NODE_ROWS, "sync_every": 4}
-LOCAL |= {"outer_lr": 1.32, "outer_beta": 0}
-LOCAL_TRIALS: list[Values] = [{"lr": 1.2e-2}, {"lr": 8e-3}]
-BOX_TRIALS: list[Values] = [{"batch_size": 2 * NODE_ROWS, "lr": 1.2e-2}, {"batch_size": 3 * NODE_ROWS, "lr": 1.6e-2}]
-BOX_LENGTHS = (1.3, 1.9)  # times one node's tokens
+LOCAL: Values = {"exchange": "local", "nodes": 2, "sync_every": 4, "outer_lr": 1.32, "outer_beta": 0}
+LOCAL_RATES = (8e-3, 1.2e-2, 1.7e-2, 2.4e-2)
+BOX_TRIALS = ((0.5, 1.2e-2), (1, 1.2e-2), (1, 1.7e-2), (2, 1.7e-2))  # the batch, in a node's rows, and the rate
+BOX_LENGTHS = (1.4, 2.1)  # times one node's tokens
 
 
 class Result(NamedTuple):
@@ -60,12 +58,12 @@ def on_two_nodes(home: Path, base: Values, trial: Values) -> tuple[Result, int]:
     return result_of(out / "node0"), json.loads((out / "sent.json").read_text())
 
 
-def on_one_box(home: Path, base: Values, pair: list[Values]) -> list[list[Result]]:
-    """Returns each trial's result at each length. The trials of one length run side by side."""
-    results: list[list[Result]] = [[] for _ in pair]
+def on_one_box(home: Path, base: Values, trials: list[Values], node_rows: int) -> list[list[Result]]:
+    """Returns each trial's result at each length. The trials of one length run two at a time."""
+    results: list[list[Result]] = [[] for _ in trials]
     for length in BOX_LENGTHS:
-        rows = length * NODE_ROWS * base["steps"]
-        variants = [trial | {"steps": max(1, round(rows / trial["batch_size"]))} for trial in pair]
+        rows = length * node_rows * base["steps"]
+        variants = [trial | {"steps": max(1, round(rows / trial["batch_size"]))} for trial in trials]
         run_all({home / run_name(variant): base | variant for variant in variants}, at_once=2)
         for own, variant in zip(results, variants, strict=True):
             own.append(result_of(home / run_name(variant)))
@@ -81,24 +79,29 @@ def averaged(results: list[Result]) -> Result:
 
 
 def main() -> None:
-    args = arguments(__doc__, steps=320).parse_args()
+    parser = arguments(__doc__, steps=320)
+    parser.add_argument("--rows", type=int, default=64, help="that each node takes in a step")
+    args = parser.parse_args()
     base, seeds = small_run(args) | MUON, SEEDS[:1] if args.smoke else SEEDS
     nodes_home, box_home = args.out / "two-nodes", args.out / "one-box"
 
-    trials = LOCAL_TRIALS[:1] if args.smoke else LOCAL_TRIALS
+    rates = LOCAL_RATES[:1] if args.smoke else LOCAL_RATES
+    trials = [{"batch_size": 2 * args.rows, "lr": lr} for lr in rates]
     local_best = min(trials, key=lambda trial: on_two_nodes(nodes_home, base, trial | {"seed": 0})[0].loss)
     runs = [on_two_nodes(nodes_home, base, local_best | {"seed": seed}) for seed in seeds]
     local = [result for result, _ in runs]
 
-    tried = on_one_box(box_home, base, [trial | {"seed": 0} for trial in BOX_TRIALS])
+    trials = [{"batch_size": round(x * args.rows), "lr": lr} for x, lr in BOX_TRIALS[: 2 if args.smoke else None]]
+    tried = on_one_box(box_home, base, [trial | {"seed": 0} for trial in trials], args.rows)
     times = [seconds_to(local[0].loss, results) for results in tried]
     best = times.index(min(times, key=lambda seconds: math.inf if math.isnan(seconds) else seconds))
-    by_seed = [tried[best], *on_one_box(box_home, base, [BOX_TRIALS[best] | {"seed": seed} for seed in seeds[1:]])]
+    other_seeds = [trials[best] | {"seed": seed} for seed in seeds[1:]]
+    by_seed = [tried[best], *on_one_box(box_home, base, other_seeds, args.rows)]
     by_length = [list(results) for results in zip(*by_seed, strict=True)]
 
     named = {f"two nodes, {run_name(local_best)}": local}
     for length, results in zip(BOX_LENGTHS, by_length, strict=True):
-        named[f"one box, {length} times a node's tokens, {run_name(BOX_TRIALS[best])}"] = results
+        named[f"one box, {length} times a node's tokens, {run_name(trials[best])}"] = results
     rows = [
         [name, show_losses([each.loss for each in results]), ", ".join(f"{each.seconds:.1f}" for each in results)]
         for name, results in named.items()
@@ -106,6 +109,8 @@ def main() -> None:
     show(args.out / "two_boxes.json", ["", "validation loss", "seconds"], rows)
     target = averaged(local)
     print(f"the gain in time is {seconds_to(target.loss, list(map(averaged, by_length))) / target.seconds:.2f}")
+    losses = {x: averaged(results).loss for x, results in zip(BOX_LENGTHS, by_length, strict=True)}
+    print(f"the gain in tokens is {cost_to_reach(target.loss, losses):.2f}")
     print(f"a node sent {show_bytes(runs[0][1] / args.steps)} a step")
 
 

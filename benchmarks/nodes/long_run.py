@@ -1,8 +1,8 @@
 """Checks whether the gain of more boxes holds in a run of ordinary length: 20 tokens a parameter of the larger model.
 
-These are real runs of `eftdist pretrain` with Muon's defaults, on one seed, and nothing is tuned. The nodes meet through
-a coordinator on loopback. Each takes the same rows a step and sends as often, however many there are, and together they
-train on the tokens of one box's full run. One box also runs a shorter schedule, so that its tokens can be interpolated.
+These are real runs of `eftdist pretrain` with Muon's defaults, on one seed, and nothing is tuned. The nodes meet
+through a coordinator on loopback. Each takes the same rows a step and sends as often, however many there are, and
+together they train on the tokens of one box's full run. One box also runs a shorter schedule, to interpolate with.
 """
 
 import socket

@@ -19,7 +19,7 @@ SCRIPTS = {
     "links.full_size": ("--out out --model llama-9m --fragments 16 --turns 1", "full_size.json"),
     "links.members": (f"{BRIEF} 18", "members.json"),
     "links.slow_link": (f"{BRIEF} 3", "slow_link.json"),
-    "links.two_boxes": (f"{BRIEF} 4", "two_boxes.json"),
+    "links.two_boxes": (f"{BRIEF} 4 --rows 4", "two_boxes.json"),
     "loss.accumulation": (f"{BRIEF} 4", "accumulation.json"),
     "loss.comparison": (f"{BRIEF} 4", "report/report.md"),
     "loss.muon": (f"{BRIEF} 4", "search.json"),
