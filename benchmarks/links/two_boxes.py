@@ -74,6 +74,14 @@ def seconds_to(target: float, results: list[Result]) -> float:
     return cost_to_reach(target, {result.seconds: result.loss for result in results})
 
 
+def likely_seconds_to(target: float, results: list[Result]) -> float:
+    """Also extrapolates, so that a trial is not passed over for being ahead of the target at both lengths."""
+    short, long = results
+    if long.loss >= short.loss:
+        return math.inf
+    return short.seconds * (long.seconds / short.seconds) ** ((short.loss - target) / (short.loss - long.loss))
+
+
 def averaged(results: list[Result]) -> Result:
     return Result(mean(result.loss for result in results), mean(result.seconds for result in results))
 
@@ -93,8 +101,8 @@ def main() -> None:
 
     trials = [{"batch_size": round(x * args.rows), "lr": lr} for x, lr in BOX_TRIALS[: 2 if args.smoke else None]]
     tried = on_one_box(box_home, base, [trial | {"seed": 0} for trial in trials], args.rows)
-    times = [seconds_to(local[0].loss, results) for results in tried]
-    best = times.index(min(times, key=lambda seconds: math.inf if math.isnan(seconds) else seconds))
+    times = [likely_seconds_to(local[0].loss, results) for results in tried]
+    best = times.index(min(times))
     other_seeds = [trials[best] | {"seed": seed} for seed in seeds[1:]]
     by_seed = [tried[best], *on_one_box(box_home, base, other_seeds, args.rows)]
     by_length = [list(results) for results in zip(*by_seed, strict=True)]
