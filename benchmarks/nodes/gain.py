@@ -127,7 +127,7 @@ def draw(gains: dict[tuple[str, int], float], path: Path) -> None:
         )
         axis.set_title("What added boxes gain, at one uplink")
         axis.set_xlim(right=8.7)
-        axis.legend(loc="lower right", frameon=True)
+        axis.legend(loc="upper left", frameon=True)
 
 
 def main() -> None:
