@@ -16,7 +16,7 @@ from eftdist.units import LinkRates
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
 # The tokens that one node needs for the same loss, over one node's tokens. docs/benchmarks.md has the method.
-_GAIN_BY_NODES = {1: 1.0, 2: 1.69, 4: 2.78, 8: 3.84}
+_GAIN_BY_NODES = {1: 1.0, 2: 1.69, 4: 2.48, 8: 3.84}
 _ROUNDS_MEASURED = 80  # in the runs behind those gains
 _ROUNDS_LOST = 10  # a run of fewer rounds falls behind by about this many
 _OWN_COPIES = 4  # of a node's message on its host: as signs and as bytes, for two turns under way
