@@ -29,6 +29,7 @@ SCRIPTS = {
     "muon_ranks": ("--out out --model llama-9m --ranks 2", "muon_ranks.json"),
     "nodes.gain": (f"{BRIEF} 2", "gain.png"),
     "nodes.long_run": (f"{BRIEF} 4", "long_run.json"),
+    "nodes.outer_defaults": (f"{BRIEF} 2 --nodes 2", "outer_defaults.json"),
     "overheads": (f"{BRIEF} 12", "save.json"),
     "step": ("--data corpus.txt --out out --smoke --steps 2 --batch-size 1", "update.json"),
 }
