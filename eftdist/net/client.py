@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
+from websockets.exceptions import ConnectionClosed
 
 from eftdist.comm.codec import BLOCK
 from eftdist.net import protocol as p
@@ -154,7 +155,7 @@ class CoordinatorLink:
                 try:
                     async with connect(self._invite) as connection:
                         self._connection, failures = connection, 0
-                        await connection.send(self._hello)
+                        await connection.send_if_open(self._hello)
                         await self._converse(connection)
                 except WrongSecret as error:
                     self._events.put(p.Refused(str(error)))
@@ -208,12 +209,16 @@ class CoordinatorLink:
         return None
 
     async def _write(self, connection: Connection) -> None:
-        while True:
-            self._wake.clear()
-            while (message := self._next_to_write()) is not None:
-                await connection.send(message)
-            self._check_flushed()
-            await self._wake.wait()
+        try:
+            while True:
+                self._wake.clear()
+                while (message := self._next_to_write()) is not None:
+                    await connection.send(message)
+                self._check_flushed()
+                await self._wake.wait()
+        except ConnectionClosed:
+            # The coordinator may have said why it hung up, so the reader is left to end the conversation.
+            await asyncio.Future()
 
     async def _read(self, connection: Connection) -> None:
         while True:

@@ -5,13 +5,13 @@ import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
 import websockets.asyncio.client
 import websockets.asyncio.connection
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosed, WebSocketException
 
 import eftdist
 from eftdist.net.invite import Invite
@@ -60,6 +60,11 @@ class Connection:
         self.bytes_sent += len(encoded)
         await self._websocket.send(encoded)
         await asyncio.sleep(0)  # on a fast link `send` never waits, and a long transfer would starve all other tasks
+
+    async def send_if_open(self, message: msgspec.Struct) -> None:
+        """Leaves it to `receive` to report a closed connection, after it has given the other end's reason."""
+        with suppress(ConnectionClosed):
+            await self.send(message)
 
     async def receive(self, timeout: float | None = None) -> Any:
         async with asyncio.timeout(timeout):

@@ -39,7 +39,7 @@ async def _expect(connection: Connection, kind: type[Answer]) -> Answer:
 def _visit(invite: Invite, ask: p.Ask, read: Callable[[Connection], Awaitable[Answer]]) -> Answer:
     async def visit() -> Answer:
         async with connect(invite) as connection:
-            await connection.send(ask)
+            await connection.send_if_open(ask)
             return await read(connection)
 
     try:

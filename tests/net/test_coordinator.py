@@ -24,6 +24,7 @@ from eftdist.errors import BadInput
 from eftdist.net import protocol as p
 from eftdist.net import visitor
 from eftdist.net.client import CoordinatorLink, Idle
+from eftdist.net.connection import Connection
 from eftdist.net.coordinator import kernels
 from eftdist.net.coordinator.command import coordinate
 from eftdist.net.coordinator.relay import compress_mean
@@ -275,11 +276,48 @@ def test_a_thousand_idle_connections_and_a_failed_accept_lock_nobody_out(tmp_pat
             callers[0].recv(1, socket.MSG_DONTWAIT)
 
 
-def test_another_version_is_refused_by_name(tmp_path, monkeypatch):
+def hold_back_until_closed(monkeypatch, kinds):
+    """Makes a caller so slow that the coordinator has hung up before it sends a message of these kinds."""
+    send = Connection.send
+
+    async def late_send(connection, message):
+        if isinstance(message, kinds):
+            await connection._websocket.wait_closed()
+        await send(connection, message)
+
+    monkeypatch.setattr(Connection, "send", late_send)
+
+
+def test_another_version_is_refused_by_name_however_late_it_speaks(tmp_path, monkeypatch):
+    why = f"has eftdist 0.2.9 and the coordinator has {eftdist.__version__}"
+    hold_back_until_closed(monkeypatch, (p.Ask, p.Hello))
     with coordinator(tmp_path) as (invite, _):
         monkeypatch.setattr("eftdist.net.connection.eftdist", type("Older", (), {"__version__": "0.2.9"}))
-        with pytest.raises(BadInput, match=f"has eftdist 0.2.9 and the coordinator has {eftdist.__version__}"):
+        with pytest.raises(BadInput, match=why):
             visitor.status(invite)
+        link = SmallNode(invite).link
+        refusal = link._events.get(timeout=20)
+        link.close(0)
+        assert why in refusal.why
+
+
+def test_a_node_keeps_the_reason_to_wait_when_its_heartbeat_finds_the_connection_closed(tmp_path, monkeypatch):
+    refusals = threading.Semaphore(0)
+
+    def refuse(coordinator, hello):
+        refusals.release()
+        return p.Refused("a place in the run", may_pass=True)
+
+    monkeypatch.setattr(Coordinator, "_consider", refuse)
+    hold_back_until_closed(monkeypatch, p.Heartbeat)
+    failures = []
+    monkeypatch.setattr("eftdist.net.client.explain", failures.append)
+    with coordinator(tmp_path) as (invite, _):
+        link = SmallNode(invite).link
+        assert refusals.acquire(timeout=20) and refusals.acquire(timeout=20)
+        waiting_for = link.receive(0).waiting_for
+        link.close(0)
+    assert waiting_for == "a place in the run" and not failures
 
 
 def test_a_message_of_the_wrong_type_ends_only_its_own_connection(tmp_path):
