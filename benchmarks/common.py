@@ -102,11 +102,17 @@ def val_losses(out: Path, base: Values, variants: list[Values]) -> list[float]:
     return [summary["val_loss"] if summary["status"] == "done" else math.inf for summary in found]
 
 
+def cost_on_line(target: float, short: tuple[float, float], long: tuple[float, float]) -> float:
+    """Returns the cost of `target` on the line through two (cost, loss) points, with cost on a log scale."""
+    (short_cost, higher), (long_cost, lower) = short, long
+    return short_cost * (long_cost / short_cost) ** ((higher - target) / (higher - lower))
+
+
 def cost_to_reach(target: float, losses_by_cost: dict[float, float]) -> float:
     """Interpolates the tokens or time at which a full schedule ends at `target`, or NaN if no two runs straddle it."""
     for (short, higher), (long, lower) in pairwise(sorted(losses_by_cost.items())):
         if lower <= target < higher:
-            return short * (long / short) ** ((higher - target) / (higher - lower))
+            return cost_on_line(target, (short, higher), (long, lower))
     return math.nan
 
 

@@ -17,6 +17,7 @@ from benchmarks.common import (
     SEEDS,
     Values,
     arguments,
+    cost_on_line,
     cost_to_reach,
     run_all,
     run_name,
@@ -79,7 +80,7 @@ def likely_seconds_to(target: float, results: list[Result]) -> float:
     short, long = results
     if long.loss >= short.loss:
         return math.inf
-    return short.seconds * (long.seconds / short.seconds) ** ((short.loss - target) / (short.loss - long.loss))
+    return cost_on_line(target, (short.seconds, short.loss), (long.seconds, long.loss))
 
 
 def averaged(results: list[Result]) -> Result:
