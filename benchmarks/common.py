@@ -133,11 +133,11 @@ def length_to_reach(
     return math.nan
 
 
-def best_rate(loss_at: Callable[[float], float], first: float, smoke: bool = False) -> float:
-    """Moves from `first` by factors of √2, to a learning rate that beats both its neighbours."""
+def best_rate(loss_at: Callable[[float], float], first: float, smoke: bool = False, doublings: float = 0.5) -> float:
+    """Moves from `first`, by `doublings` at a time, to a learning rate that beats both its neighbours."""
 
     def rate(rung: int) -> float:
-        return float(f"{first * 2 ** (rung / 2):.2g}")
+        return float(f"{first * 2 ** (rung * doublings):.2g}")
 
     losses: dict[int, float] = {}
     best = 0

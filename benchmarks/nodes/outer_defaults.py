@@ -10,7 +10,7 @@ from statistics import mean
 
 import torch
 
-from benchmarks.common import SEEDS, Values, arguments, show, show_losses
+from benchmarks.common import SEEDS, Values, arguments, best_rate, show, show_losses
 from benchmarks.nodes.gain import MUON, NODE_ROWS, Benchmark
 from eftdist.outer.settings import OuterSettings, outer_lr_for
 
@@ -18,13 +18,9 @@ OPTIMIZERS: list[Values] = [MUON, {"opt": "eftom", "lr": 8e-3, "lead": 2}, {"opt
 LENGTHS = {4: 1, 32: 4}  # A run's length, as a multiple of --steps, by the steps in its round.
 
 
-def at_best_rate(benchmark: Benchmark, nodes: int, trial: Values) -> Values:
-    while True:
-        neighbours = [trial | {"lr": trial["lr"] * factor} for factor in (0.5, 2)]
-        best = min(trial, *neighbours, key=lambda each: benchmark.loss("local", nodes, each))
-        if best is trial:
-            return trial
-        trial = best
+def at_best_rate(benchmark: Benchmark, nodes: int, trial: Values, smoke: bool) -> Values:
+    lr = best_rate(lambda lr: benchmark.loss("local", nodes, trial | {"lr": lr}), trial["lr"], smoke, doublings=1)
+    return trial | {"lr": lr}
 
 
 def main() -> None:
@@ -40,7 +36,7 @@ def main() -> None:
         cells, means = [], []
         for outer_lr, outer_beta in contenders:
             trial = optimizer | work | {"outer_lr": outer_lr, "outer_beta": outer_beta}
-            trial = trial if args.smoke else at_best_rate(benchmark, nodes, trial)
+            trial = at_best_rate(benchmark, nodes, trial, args.smoke)
             losses = [benchmark.loss("local", nodes, trial, seed) for seed in (SEEDS[:1] if args.smoke else SEEDS)]
             cells += [trial["lr"], show_losses(losses)]
             means.append(mean(losses))
