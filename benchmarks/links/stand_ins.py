@@ -73,7 +73,7 @@ class StandIn(threading.Thread):
         super().__init__(daemon=True)
         fragments, alone = run.settings["fragments"], Node(Group(None, torch.device("cpu"), Meter()), [0])
         self.loop = Turns(cast(OuterState, _NoWeights(run.blocks)), alone, node, fragments, sync_every=fragments)
-        position = None if joins else p.Position(0, 0, self.loop.schedule)
+        position = None if joins else p.TurnPosition(0, 0, self.loop.schedule)
         hello = p.Hello(secrets.token_hex(8), node, 1, None, run, p.Terms(nodes, 1, 60.0), position)
         self.link = _TimedLink(invite, hello)
         self.step_seconds, self.has_rows, self.stops = step_seconds, False, False
@@ -96,7 +96,7 @@ class StandIn(threading.Thread):
                 self.link.post(p.Needs(self.loop.turn))
             case SharedRows(fragment, checksum=int()) if fragment == len(self.loop.fragments) - 1:
                 self.link.post(p.Needs(self.loop.turn))
-            case p.Start(turn, step):
+            case p.TakeRows(turn, step):
                 self.loop.move_to(step or 0, turn)
                 self.has_rows = True
             case p.Refused(why):

@@ -26,7 +26,7 @@ _TICK_SECONDS = 0.2
 
 class Hub:
     def __init__(self, stage: Stage, log: Callable[[str], None]) -> None:
-        self.stage, self.store, self.roll, self._log = stage, stage.store, stage.roll, log
+        self.stage, self.history, self.roll, self._log = stage, stage.history, stage.roll, log
         self.sessions: dict[int, Session] = {}  # of the nodes that are connected
         self.trouble: str | None = None  # with the coordinator's own disk, in words that follow "waiting for"
         self.deciding = asyncio.Lock()  # no turn is decided while another task holds it
@@ -53,11 +53,11 @@ class Hub:
         self._event = asyncio.Event()
 
     def uploads_to_forward(self) -> dict[int, Upload]:
-        return self._uploads[self.store.head] if len(self.roll.awaited()) <= MOST_NODES_FORWARDED else {}
+        return self._uploads[self.history.head] if len(self.roll.awaited()) <= MOST_NODES_FORWARDED else {}
 
     def is_delivering(self) -> bool:
         training = [each for each in self.sessions.values() if each.member.state in (State.TRAINING, State.WAITING)]
-        return any(each.oldest_needed is not None and each.delivered < self.store.head for each in training)
+        return any(each.oldest_needed is not None and each.delivered < self.history.head for each in training)
 
     async def settle(self) -> None:
         """Waits for the work on the disk that is under way."""
@@ -98,39 +98,39 @@ class Hub:
     def _note_disk_trouble(self, error: OSError) -> None:
         if not self.trouble:
             self._log(
-                f"Cannot write to {self.store.ledger.folder}: {error.strerror}. The run waits until there is room."
+                f"Cannot write to {self.history.ledger.folder}: {error.strerror}. The run waits until there is room."
             )
         self.trouble = f"the coordinator, which cannot write to its disk ({error.strerror or gist(error)})"
         with contextlib.suppress(OSError):
-            self.store.forget_old_turns(self._oldest_needed(), disk_is_full=True)
+            self.history.forget_old_turns(self._oldest_needed(), disk_is_full=True)
 
     def _oldest_needed(self) -> int:
         needed = [each.oldest_needed for each in self.sessions.values() if each.oldest_needed is not None]
         needed += [member.needs for member in self.roll.members.values() if member.needs is not None]
-        return min(needed, default=self.store.head)
+        return min(needed, default=self.history.head)
 
     async def enrol(self, connection: Connection, hello: p.Hello, name: str) -> Session:
         """Call it while holding `deciding`. `name` is the member whose invite the node has."""
-        roll, store, replaced_step = self.roll, self.store, None
+        roll, history, replaced_step = self.roll, self.history, None
         known = roll.members.get(-1 if hello.node is None else hello.node)
         is_taken = known and known.name != name  # a number is no reason to give one member another's place
         node = roll.free_number(self.stage.run.parent_step) if hello.node is None or is_taken else hello.node
         if before := self.sessions.pop(node, None):
             before.connection.abort()
         if hello.terms and hello.terms != roll.terms and roll.members.keys() <= {node}:
-            roll.terms = store.stage.terms = hello.terms
+            roll.terms = history.record.terms = hello.terms
             self.stage.notes.save()
         self._forget_uploads(lambda sender, upload: sender == node)  # it sends again whatever is not decided
         if hello.position and self.stage.has_longer_history(hello):
-            replaced_step = store.step if store.last else None
+            replaced_step = history.step if history.last else None
             self._forget_uploads(lambda sender, upload: True)
             for each in self.sessions.values():
                 each.stop_feed()
             await self.settle()
-            await self.work(store.restart_at, hello.position, self.stage.notes.tokens_at(store.step))
-        session = self.sessions[node] = Session(self, store, connection, node, name, hello, self._clock)
+            await self.work(history.restart_at, hello.position, self.stage.notes.tokens_at(history.step))
+        session = self.sessions[node] = Session(self, history, connection, node, name, hello, self._clock)
         session.post(p.Welcome(node, roll.terms, self.stage.name))
-        if not store.stage.files:
+        if not history.record.files:
             session.post(p.WantFiles())
         self.stage.enrol(session.member, self._clock, replaced_step)
         session.post(self._pulse(session))
@@ -160,14 +160,14 @@ class Hub:
     def _forget_uploads(self, matches: Callable[[int, Upload], bool]) -> None:
         for turn, uploads in list(self._uploads.items()):
             for node in [node for node, upload in uploads.items() if matches(node, upload)]:
-                self.store.ledger.discard(uploads.pop(node).path)
+                self.history.ledger.discard(uploads.pop(node).path)
             if not uploads:
                 del self._uploads[turn]
 
     def _pulse(self, session: Session) -> p.Pulse:
-        missing = self.store.shared.missing()
+        missing = self.history.shared.missing()
         waiting_for = self.trouble or self.roll.waiting_for()
-        if not self.store.has_room_for_turns():
+        if not self.history.has_room_for_turns():
             waiting_for = "the run's weights to reach the coordinator, whose disk has no room for more turns until then"
         if session.member.state == State.JOINING:
             is_stuck = session.download and set(session.download.fragments) & set(missing)
@@ -175,7 +175,7 @@ class Hub:
                 waiting_for = "a node to upload the run's weights to the coordinator" if is_stuck else self.trouble
             elif self.roll.is_running and self.roll.is_standing_by(session.member):
                 waiting_for = "the faster nodes to need this one. Now it would only slow them down"
-        return p.Pulse(waiting_for, wants_weights=not self.store.has_model)
+        return p.Pulse(waiting_for, wants_weights=not self.history.has_model)
 
     async def _hear(self, session: Session, message: msgspec.Struct) -> None:
         member, notes = session.member, self.stage.notes
@@ -214,13 +214,13 @@ class Hub:
                     raise
 
     def _store_chunk(self, session: Session, chunk: p.MessageChunk | p.FragmentChunk | p.FilesChunk) -> None:
-        store, member = self.store, session.member
+        history, member = self.history, session.member
         if isinstance(chunk, p.MessageChunk):
-            if member.state != State.JOINING and 0 <= chunk.turn - store.head <= 2 * len(store.geometry.fragments):
+            if member.state != State.JOINING and 0 <= chunk.turn - history.head <= 2 * len(history.geometry.fragments):
                 uploads = self._uploads[chunk.turn]
                 if member.node not in uploads:
                     uploads[member.node] = Upload(
-                        secrets.token_hex(8), store.ledger.new_draft(), member.name, chunk.size
+                        secrets.token_hex(8), history.ledger.new_draft(), member.name, chunk.size
                     )
                 session.receive_chunk(uploads[member.node], chunk)
                 if uploads[member.node].done_at or uploads is self.uploads_to_forward():
@@ -228,7 +228,7 @@ class Hub:
             return
         drafts = self._drafts[session]
         if not chunk.offset:
-            drafts.setdefault(type(chunk), store.ledger.new_draft()).write_bytes(b"")
+            drafts.setdefault(type(chunk), history.ledger.new_draft()).write_bytes(b"")
         if type(chunk) not in drafts:
             raise msgspec.ValidationError("a chunk is out of place")
         with drafts[type(chunk)].open("ab") as file:
@@ -236,26 +236,28 @@ class Hub:
         if chunk.offset + len(chunk.data) < chunk.size:
             return
         draft = drafts.pop(type(chunk))
-        if isinstance(chunk, p.FilesChunk) and not store.stage.files:
-            [store.stage.files] = store.ledger.put(draft)
-            store.save_stage()
+        if isinstance(chunk, p.FilesChunk) and not history.record.files:
+            [history.record.files] = history.ledger.put(draft)
+            history.save_record()
         elif isinstance(chunk, p.FragmentChunk) and self._is_wanted(session, chunk):
             self._in_background(self._add_fragment(session, chunk, draft))
         else:
             draft.unlink()
 
     def _is_wanted(self, session: Session, chunk: p.FragmentChunk) -> bool:
-        return chunk.index == session.wanted_fragment and chunk.size == self.store.geometry.fragment_bytes(chunk.index)
+        return chunk.index == session.wanted_fragment and chunk.size == self.history.geometry.fragment_bytes(
+            chunk.index
+        )
 
     async def _add_fragment(self, session: Session, last_chunk: p.FragmentChunk, draft: Path) -> None:
         try:
-            await self.work(self.store.add_fragment, last_chunk.index, last_chunk.turn, draft)
+            await self.work(self.history.add_fragment, last_chunk.index, last_chunk.turn, draft)
         finally:
             session.wanted_fragment = None
         self._announce_weights()
 
     def _announce_weights(self) -> None:
-        if not self.store.shared.missing():
+        if not self.history.shared.missing():
             self._log("The coordinator holds the run's weights.")
             for session in self.sessions.values():
                 session.post(self._pulse(session))
@@ -280,7 +282,7 @@ class Hub:
                     self.stage.notes.forget_pace()
                 try:
                     await self._keep_snapshots()
-                    if self.roll.awaited() and not self._late() and self.store.has_room_for_turns():
+                    if self.roll.awaited() and not self._late() and self.history.has_room_for_turns():
                         await self._decide()
                         continue
                 except OSError as error:
@@ -290,48 +292,48 @@ class Hub:
                 await asyncio.wait_for(event.wait(), _TICK_SECONDS)
 
     def _complete_uploads(self) -> dict[int, Upload]:
-        return {node: upload for node, upload in self._uploads[self.store.head].items() if upload.done_at}
+        return {node: upload for node, upload in self._uploads[self.history.head].items() if upload.done_at}
 
     def _late(self) -> list[int]:
         complete = self._complete_uploads()
         return [node for node in self.roll.awaited() if node not in complete]
 
     async def _decide(self) -> None:
-        stage, store, number, uploads = self.stage, self.store, self.store.head, self._complete_uploads()
+        stage, history, number, uploads = self.stage, self.history, self.history.head, self._complete_uploads()
         turn, admitted = stage.decide(uploads, await self.work(stage.average, uploads))
-        await self.work(store.flush, turn)
+        await self.work(history.flush, turn)
         stage.advance(turn, admitted, self._clock)
         self.trouble, self._unanswered[number] = None, max(upload.done_at or 0.0 for upload in uploads.values())
         for upload in self._uploads.pop(number).values():
             if upload.name not in (part.name for part in turn.parts):
-                store.ledger.discard(upload.path)
+                history.ledger.discard(upload.path)
                 for session in self.sessions.values():
                     session.own_parts.discard(upload.name)
         self.notify()
-        applying = self._applier.submit(store.bring_up_to_date, store.geometry.index_of(number))
+        applying = self._applier.submit(history.bring_up_to_date, history.geometry.index_of(number))
         self._in_background(asyncio.wrap_future(applying))
 
     async def _keep_snapshots(self) -> None:
         """The next turn waits for a snapshot that must be of this very step. A recent one is written meanwhile."""
-        store = self.store
-        if (snapshot := self.stage.due_snapshot()) and (model := await self.work(store.open_model)):
-            await self.work(store.write_snapshot, snapshot, model)
-            self.store.forget_old_turns(self._oldest_needed())
+        history = self.history
+        if (snapshot := self.stage.due_snapshot()) and (model := await self.work(history.open_model)):
+            await self.work(history.write_snapshot, snapshot, model)
+            self.history.forget_old_turns(self._oldest_needed())
         is_writing = self._snapshot and not self._snapshot.done()
-        if store.needs_recent_snapshot() and not is_writing and (model := await self.work(store.open_model)):
-            writing = self._keeper.submit(store.write_snapshot, self.stage.snapshot("recent"), model)
+        if history.needs_recent_snapshot() and not is_writing and (model := await self.work(history.open_model)):
+            writing = self._keeper.submit(history.write_snapshot, self.stage.snapshot("recent"), model)
             self._snapshot = self._in_background(self._finish_snapshot(asyncio.wrap_future(writing)))
 
     async def _finish_snapshot(self, writing: Awaitable[None]) -> None:
         await writing
-        self.store.forget_old_turns(self._oldest_needed())
+        self.history.forget_old_turns(self._oldest_needed())
 
     def _refill(self) -> None:
-        """Gets the fragments that the store lacks: from the seed or the hub if it can, and otherwise from the nodes."""
-        missing, source = self.store.shared.missing(), self.stage.run.first_weights
+        """Gets the fragments that the history lacks: from the seed or the hub if it can, and otherwise from the nodes."""
+        missing, source = self.history.shared.missing(), self.stage.run.first_weights
         if not missing or not self.roll.progress:
             return
-        if source and not self.store.oldest and not self._first_weights:
+        if source and not self.history.oldest and not self._first_weights:
             self._first_weights = self._in_background(self._make_first_weights(source))
         if self._first_weights and not self._first_weights.done():
             return
@@ -343,11 +345,11 @@ class Hub:
                 session.post(p.WantFragment(session.wanted_fragment))
 
     async def _make_first_weights(self, source: p.FirstWeights) -> None:
-        drafts = [self.store.ledger.new_draft() for _ in self.store.geometry.fragments]
+        drafts = [self.history.ledger.new_draft() for _ in self.history.geometry.fragments]
         try:
-            await asyncio.to_thread(write_first_weights, self.stage.run, source, self.store.geometry, drafts)
+            await asyncio.to_thread(write_first_weights, self.stage.run, source, self.history.geometry, drafts)
             for index, (draft, checksum) in enumerate(zip(drafts, source.checksums, strict=True)):
-                await self.work(self.store.add_fragment, index, 0, draft, checksum)
+                await self.work(self.history.add_fragment, index, 0, draft, checksum)
         except Exception as error:  # the hub's client raises many kinds, and a node can always upload them instead
             self._log(f"Cannot make the first weights here ({gist(error)}), so a node will upload them.")
         finally:

@@ -8,23 +8,23 @@ from collections import deque
 
 import msgspec
 
+from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.records import Turn
-from eftdist.coordinator.store import Store
 from eftdist.rounds.net import protocol as p
 
 _POINTS = 400  # of the training loss, in a stage
 
 
 class Notes:
-    def __init__(self, store: Store) -> None:
-        self._store, self._run, self.latest = store, store.stage.run, store.stage.notes
+    def __init__(self, history: StageHistory) -> None:
+        self._history, self._run, self.latest = history, history.record.run, history.record.notes
         self._times: deque[tuple[float, int]] = deque(maxlen=256)  # and the step, at recent turns
         self._losses: list[float] = []  # since the last point
-        self._point_step = store.step
+        self._point_step = history.step
 
     def save(self) -> None:
         with contextlib.suppress(OSError):
-            self._store.save_stage()
+            self._history.save_record()
 
     def tell(self, news: str) -> None:
         self.latest["news"] = news
@@ -32,7 +32,11 @@ class Notes:
 
     def tokens_at(self, step: int) -> int:
         """Estimates the tokens that the run has trained on after a step, from the last count that a node gave."""
-        settings, first_step, first_tokens = self._run.settings, self._run.parent_step, self._store.stage.first_tokens
+        settings, first_step, first_tokens = (
+            self._run.settings,
+            self._run.parent_step,
+            self._history.record.first_tokens,
+        )
         known_step, known_tokens = self.latest.get("count") or (first_step, first_tokens)
         a_step = settings["batch_size"] * settings["seq_len"]
         if known_step > first_step and (first_tokens or not first_step):
@@ -64,12 +68,12 @@ class Notes:
             self._losses, self._point_step = [], turn.step
 
     def _add_point(self, step: int, **losses: float) -> None:
-        ledger, key = self._store.ledger, (self._store.number, step)
+        ledger, key = self._history.ledger, (self._history.number, step)
         point = {"stage": key[0], "step": step, "tokens": self.tokens_at(step), "loss": None, "val_loss": None}
         with contextlib.suppress(OSError), ledger.transaction():
             [point] = ledger.read("losses", dict, "stage = ? AND step = ?", *key) or [point]
             ledger.write("losses", key, point | losses)
-            self._store.save_stage()
+            self._history.save_record()
 
     def forget_pace(self) -> None:
         self._times.clear()

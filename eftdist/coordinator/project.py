@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from eftdist.coordinator.format_3 import migrate
 from eftdist.coordinator.geometry import Geometry
+from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.ledger import Ledger
 from eftdist.coordinator.records import Base, Person, Snapshot, StageRecord
 from eftdist.coordinator.roll import State
 from eftdist.coordinator.stage import Stage
-from eftdist.coordinator.store import Store
 from eftdist.errors import BadInput
 from eftdist.rounds.costs import coordinator_bytes
 from eftdist.rounds.deadline import Ending
@@ -48,7 +48,7 @@ class Project:
         # A project's name begins with this, so that an empty folder with the old invite in it takes the old nodes.
         self._label = label(self.people[EVERYONE].secret)
         self.records = {each.name.number: each for each in self.ledger.read("stages", StageRecord)}
-        self.stage = Stage(Store(self.ledger, self.records[max(self.records)]), log) if self.records else None
+        self.stage = Stage(StageHistory(self.ledger, self.records[max(self.records)]), log) if self.records else None
 
     def _save(self, person: Person) -> None:
         self.ledger.write("members", (person.name,), person)
@@ -104,7 +104,7 @@ class Project:
         if stage.run.is_same(hello.run):
             stage.complete(hello.run)
             return None
-        has_begun = bool(stage.store.last) or stage.name.number > 1
+        has_begun = bool(stage.history.last) or stage.name.number > 1
         if not has_begun and not stage.roll.members:
             return self._take(hello)
         if not has_begun and hello.run.parent_step > stage.run.parent_step > 0:
@@ -138,16 +138,16 @@ class Project:
                 self.ledger.delete("turns", "stage < ?", number)
                 self.ledger.delete("hashes", "stage < ?", number)
                 self.ledger.delete("snapshots", "stage < ? AND kind IN ('recent', 'half-way')", number - 1)
-        self.records[number], self.stage = record, Stage(Store(self.ledger, record), self._log)
+        self.records[number], self.stage = record, Stage(StageHistory(self.ledger, record), self._log)
 
     def _keep_weights(self, kind: str) -> Snapshot | None:
         """Returns a snapshot of the newest weights, unless the coordinator lacks some."""
         assert self.stage
-        store = self.stage.store
-        if kept := next((x for x in store.snapshots if (x.turn, x.kind) == (store.head, kind)), None):
+        history = self.stage.history
+        if kept := next((x for x in history.snapshots if (x.turn, x.kind) == (history.head, kind)), None):
             return kept
-        if model := store.open_model():
-            store.write_snapshot(snapshot := self.stage.snapshot(kind), model)
+        if model := history.open_model():
+            history.write_snapshot(snapshot := self.stage.snapshot(kind), model)
         return snapshot if model else None
 
     def snapshots(self) -> list[Snapshot]:
@@ -171,7 +171,7 @@ class Project:
     def begin_next(self, change: p.NextStage, start: Snapshot | None) -> None:
         """Ends the stage that trains, and begins the next from a snapshot, or else from the newest weights."""
         assert self.stage and self.stage.roll.progress
-        before, roll, progress = self.stage.store.stage, self.stage.roll, self.stage.roll.progress
+        before, roll, progress = self.stage.history.record, self.stage.roll, self.stage.roll.progress
         end = self._keep_weights("end")
         if not (start := start or end):
             raise BadInput("the coordinator has yet to get the run's weights from a node. Try again once it has them.")

@@ -30,7 +30,7 @@ class Member:
     node: int
     name: str  # of the person whose invite it has
     hello: p.Hello
-    tell: Callable[[p.Start | p.CatchUp | p.Refused], None]
+    tell: Callable[[p.TakeRows | p.CatchUp | p.Refused], None]
     heard_at: float
     state: State = State.JOINING
     needs: int | None = None  # the next turn that it must apply; None until it has all of the shared weights
@@ -106,7 +106,7 @@ class Roll:
             return p.Refused(f"with this node, {ranks} ranks would share a batch of {self._batch_size} rows")
         return None
 
-    def is_ahead(self, position: p.Position | None) -> bool:
+    def is_ahead(self, position: p.TurnPosition | None) -> bool:
         """Whether a node holds later weights than the coordinator does, as after its folder was lost."""
         if not position or not self.progress:
             return position is not None
@@ -114,7 +114,7 @@ class Roll:
             return position.schedule.sync_every > self.progress.schedule.sync_every
         return position.turn > self.progress.turn and position.step >= self.progress.step
 
-    def go_on_from(self, position: p.Position, order: p.CatchUp) -> None:
+    def go_on_from(self, position: p.TurnPosition, order: p.CatchUp) -> None:
         """Takes a node's position as the run's. The nodes that were here before it must then catch up with it."""
         others = self.progress.others if self.progress else {}
         turn_changed = not self.progress or self.progress.turn != position.turn
@@ -151,7 +151,7 @@ class Roll:
             self._expected |= self._may_be_ahead
             self._may_be_ahead = set()
 
-    def _keeps_its_place(self, member: Member, position: p.Position, oldest_turn: int) -> bool:
+    def _keeps_its_place(self, member: Member, position: p.TurnPosition, oldest_turn: int) -> bool:
         """Whether a node can go on with its own weights, as if nothing had happened."""
         progress = self.progress
         assert progress
@@ -180,7 +180,7 @@ class Roll:
         assert progress and member.needs is not None
         member.state, turn = State.TRAINING, member.needs if step is None else progress.turn
         tokens = self.tokens_at(step or 0)
-        member.tell(p.Start(turn, step, tokens, progress.turn, progress.schedule, progress.roster))
+        member.tell(p.TakeRows(turn, step, tokens, progress.turn, progress.schedule, progress.roster))
 
     def note_progress(self, now: float) -> None:
         self._progress_at = now

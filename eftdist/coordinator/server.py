@@ -54,9 +54,9 @@ class Coordinator:
 
     def nodes_without_the_model(self) -> list[int]:
         """Returns the nodes that trained to the end of a finished run, but have not said that they wrote its model."""
-        if not (stage := self.project.stage) or not stage.store.last:
+        if not (stage := self.project.stage) or not stage.history.last:
             return []
-        nodes = [seat.node for seat in stage.store.last.decision.roster]
+        nodes = [seat.node for seat in stage.history.last.decision.roster]
         return [node for node in nodes if node not in stage.notes.latest.get("nodes_with_the_model", ())]
 
     def serve(self, listener: socket.socket, until: Callable[[], bool] = lambda: False) -> None:

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
+from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.roll import Member
 from eftdist.coordinator.shared_weights import Version
 from eftdist.coordinator.stage import Upload
-from eftdist.coordinator.store import Store
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import CONNECTION_ERRORS, Connection, chunk_spans
 
@@ -24,7 +24,7 @@ class Hub(Protocol):
     """What a session needs of the coordinator."""
 
     def work(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
-        """Runs a slow method of the store in its worker thread."""
+        """Runs a slow method of the history in its worker thread."""
 
     def changed(self) -> Awaitable[Any]:
         """Waits until something may have changed."""
@@ -51,9 +51,9 @@ async def send_fragment(hub: Hub, connection: Connection, version: Version, file
 
 class Session:
     def __init__(
-        self, hub: Hub, store: Store, connection: Connection, node: int, name: str, hello: p.Hello, now: float
+        self, hub: Hub, history: StageHistory, connection: Connection, node: int, name: str, hello: p.Hello, now: float
     ) -> None:
-        self._hub, self.store, self.connection = hub, store, connection
+        self._hub, self.history, self.connection = hub, history, connection
         self.member = Member(node, name, hello, self._tell, now)
         self.own_parts: set[str] = set()  # messages that came over this connection, and need not go back
         self.delivered = 0  # the node has every turn before this one
@@ -62,7 +62,7 @@ class Session:
         self.downloaded = 0  # bytes
         self.wanted_fragment: int | None = None  # that it has been asked to upload
         self.upload_seconds: float | None = None  # of its last message
-        self._start: p.Start | None = None  # to be sent once the turns before it have been
+        self._start: p.TakeRows | None = None  # to be sent once the turns before it have been
         self._feed: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -97,8 +97,8 @@ class Session:
         for task in self._tasks:
             task.cancel()
 
-    def _tell(self, order: p.Start | p.CatchUp | p.Refused) -> None:
-        if isinstance(order, p.Start):
+    def _tell(self, order: p.TakeRows | p.CatchUp | p.Refused) -> None:
+        if isinstance(order, p.TakeRows):
             self._start = order
             if not self._feed:
                 self.oldest_needed = self.delivered = order.turn
@@ -112,28 +112,28 @@ class Session:
 
     def catch_up(self, holdings: p.Holdings) -> None:
         self.stop_feed()
-        self.oldest_needed = self.store.oldest
+        self.oldest_needed = self.history.oldest
         self._feed = self._spawn(self._download_and_feed(holdings))
 
     def _plan_download(self, holdings: p.Holdings) -> tuple[int, dict[int, int]]:
         """Returns the open turn, and the turn up to which each fragment is current that the node should keep."""
-        store, usable = self.store, {}
-        for index, held in enumerate(holdings.fragments[: len(store.geometry.fragments)]):
-            if held and store.is_worth_replaying(index, held[0]) and store.can_bring_up_to_date(index, *held):
+        history, usable = self.history, {}
+        for index, held in enumerate(holdings.fragments[: len(history.geometry.fragments)]):
+            if held and history.is_worth_replaying(index, held[0]) and history.can_bring_up_to_date(index, *held):
                 usable[index] = held[0]
-        return store.head, usable
+        return history.head, usable
 
     async def _download_and_feed(self, holdings: p.Holdings) -> None:
-        geometry = self.store.geometry
+        geometry = self.history.geometry
         head, current_to = await self._hub.work(self._plan_download, holdings)
         lacking = [index for index in range(len(geometry.fragments)) if index not in current_to]
-        first_turn = self.oldest_needed = max(min([head, *current_to.values()]), self.store.oldest)
+        first_turn = self.oldest_needed = max(min([head, *current_to.values()]), self.history.oldest)
         size = sum(map(geometry.fragment_bytes, lacking))
-        self.download = p.Download(first_turn, lacking, size, self.store.hash_before(first_turn) or "")
+        self.download = p.Download(first_turn, lacking, size, self.history.hash_before(first_turn) or "")
         self.downloaded = 0
         await self.connection.send(self.download)
         for index in lacking:
-            while not (opened := await self._hub.work(self.store.open_fragment, index)):
+            while not (opened := await self._hub.work(self.history.open_fragment, index)):
                 await self._hub.changed()  # another node is uploading it
             version, file = opened
             with file:
@@ -145,22 +145,22 @@ class Session:
     async def _feed_turns(self, turn: int, current_to: dict[int, int]) -> None:
         """Sends every turn from `turn` on. `current_to` says which of them the node's fragments already contain."""
         sent: dict[str, int] = {}  # bytes, by the name of each of this turn's parts
-        window = 2 * len(self.store.geometry.fragments)  # of turns that may wait in the node's memory
+        window = 2 * len(self.history.geometry.fragments)  # of turns that may wait in the node's memory
         while True:
             if self._start and turn >= self._start.turn:
                 start, self._start = self._start, None
                 await self.connection.send(start)
-            elif turn < self.store.head and turn < (self.oldest_needed or 0) + window:
-                decided = self.store.turns[turn]
-                parts = decided.parts if turn >= current_to.get(self.store.geometry.index_of(turn), 0) else []
+            elif turn < self.history.head and turn < (self.oldest_needed or 0) + window:
+                decided = self.history.turns[turn]
+                parts = decided.parts if turn >= current_to.get(self.history.geometry.index_of(turn), 0) else []
                 for part in (part for part in parts if part.name not in self.own_parts):
-                    path = self.store.ledger.blob(part.blob)
+                    path = self.history.ledger.blob(part.blob)
                     await self._send_part(turn, part.name, path, sent, path.stat().st_size)
                 names = [None if part.name in self.own_parts else part.name for part in parts]
                 await self.connection.send(p.Decided(decided.decision, names, [part.blob for part in decided.parts]))
                 self.own_parts -= {part.name for part in decided.parts}
                 turn, sent = turn + 1, {}
-            elif turn == self.store.head and (upload := self._next_to_forward(sent)):
+            elif turn == self.history.head and (upload := self._next_to_forward(sent)):
                 try:
                     await self._send_part(turn, upload.name, upload.path, sent, upload.received)
                 except FileNotFoundError:  # it is becoming a blob, or its node is sending it anew
@@ -176,7 +176,7 @@ class Session:
     async def _send_part(self, turn: int, name: str, path: Path, sent: dict[str, int], size: int) -> None:
         with path.open("rb", buffering=0) as file:
             start, sent[name] = sent.get(name, 0), size
-            for span in chunk_spans(size, start, whole_size=self.store.geometry.message_bytes):
+            for span in chunk_spans(size, start, whole_size=self.history.geometry.message_bytes):
                 data = os.pread(file.fileno(), span.stop - span.start, span.start)
                 await self.connection.send(p.PartChunk(name, turn, span.start, data))
 
@@ -184,7 +184,7 @@ class Session:
         """A message of the wrong size is not kept. It counts as having come, and screening then rejects it."""
         if upload.done_at:
             return
-        if upload.size == self.store.geometry.message_bytes:
+        if upload.size == self.history.geometry.message_bytes:
             if chunk.offset != upload.received or chunk.offset + len(chunk.data) > upload.size:
                 raise msgspec.ValidationError("a chunk is out of place")
             with upload.path.open("ab") as file:

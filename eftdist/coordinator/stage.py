@@ -1,6 +1,6 @@
 """What the coordinator decides in one stage: where a node stands, and how each turn ends. It uses no socket.
 
-A turn takes four calls: `average`, `decide`, `store.flush` and `advance`. The first and the third are slow, and touch
+A turn takes four calls: `average`, `decide`, `history.flush` and `advance`. The first and the third are slow, and touch
 nothing but the disk, so a worker thread may make them.
 """
 
@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from eftdist.coordinator.history import StageHistory, mapped
 from eftdist.coordinator.notes import Notes
 from eftdist.coordinator.pacing import Pacer
 from eftdist.coordinator.records import Part, Snapshot, Turn
 from eftdist.coordinator.relay import MOST_NODES_FORWARDED, write_mean
 from eftdist.coordinator.roll import Member, Progress, Roll, State
-from eftdist.coordinator.store import Store, mapped
 from eftdist.rounds.arithmetic import outer_lr_for
 from eftdist.rounds.deadline import Deadline
 from eftdist.rounds.messages import Decision, turn_hash
@@ -43,46 +43,46 @@ class Average(NamedTuple):
     sizes: list[Size]  # for screening to remember
 
 
-def _stored_progress(store: Store) -> Progress | None:
-    base, last = store.stage.base, store.last and store.last.decision
+def _stored_progress(history: StageHistory) -> Progress | None:
+    base, last = history.record.base, history.last and history.last.decision
     schedule, roster, others = (
         (last.schedule, last.roster, last.others) if last else (base.schedule, base.roster, base.others)
     )
     if not schedule:
         return None
     gone = {node: "lost" if how in ("joining", "waiting", "standing by") else how for node, how in others.items()}
-    return Progress(store.head, store.step, schedule, roster, gone | {seat.node: "lost" for seat in roster})
+    return Progress(history.head, history.step, schedule, roster, gone | {seat.node: "lost" for seat in roster})
 
 
 class Stage:
-    def __init__(self, store: Store, log: Callable[[str], None]) -> None:
-        self.store, self.name, self._log = store, store.stage.name, log
-        self.notes, self.pacer, settings = Notes(store), Pacer(), store.stage.run.settings
-        progress = _stored_progress(store)
-        self.roll = Roll(store.stage.terms, settings["steps"], settings["batch_size"], progress, log)
+    def __init__(self, history: StageHistory, log: Callable[[str], None]) -> None:
+        self.history, self.name, self._log = history, history.record.name, log
+        self.notes, self.pacer, settings = Notes(history), Pacer(), history.record.run.settings
+        progress = _stored_progress(history)
+        self.roll = Roll(history.record.terms, settings["steps"], settings["batch_size"], progress, log)
         self.roll.tokens_at = self.notes.tokens_at
         self._deadline = Deadline(*settings["deadline"]) if settings.get("deadline") else None
 
     @property
     def run(self) -> p.Run:
-        return self.store.stage.run
+        return self.history.record.run
 
     def complete(self, run: p.Run) -> None:
         """The owner may have no copy of the data, so the first node of a stage says what follows from that.
         And a node may share files that the coordinator lacks, at any time."""
         if run.shared_files and not self.run.shared_files:
             self.run.shared_files = run.shared_files
-            self.store.save_stage()
+            self.history.save_record()
         if self.run.data_position is None and run.data_position is not None:
             self.run.identity, self.run.corpus = run.identity | self.run.identity, self.run.corpus or run.corpus
             self.run.data_position, self.run.decay_from = run.data_position, run.decay_from
             self.run.tokens_a_target = run.tokens_a_target
-            self.store.save_stage()
+            self.history.save_record()
 
     def has_longer_history(self, hello: p.Hello) -> bool:
-        """If so, call `store.restart_at` before `enrol`."""
+        """If so, call `history.restart_at` before `enrol`."""
         position = hello.position
-        return bool(position and position.turn != self.store.head and self.roll.is_ahead(position))
+        return bool(position and position.turn != self.history.head and self.roll.is_ahead(position))
 
     def enrol(self, member: Member, now: float, replaced_step: int | None = None) -> None:
         """`replaced_step` is how far the coordinator's own history had come, if this node's has just replaced it."""
@@ -100,13 +100,13 @@ class Stage:
             if position.turn or self._starts_alike(member.hello):
                 roll.go_on_from(position, order)
             order = p.CatchUp()
-        if position and self.store.is_elsewhere(position):
+        if position and self.history.is_elsewhere(position):
             why = f"step {position.step:,} of this node is of another history than the run's, which is longer"
             order = p.CatchUp(why, keeps_weights=False, other_history=True)
             self._log(f"Node {member.node} comes from another history, and keeps a copy of that.")
         elif position and not position.turn and not self._starts_alike(member.hello):
             order = p.CatchUp(keeps_weights=False)
-        roll.enrol(member, self.store.oldest, now, order)
+        roll.enrol(member, self.history.oldest, now, order)
 
     def _starts_alike(self, hello: p.Hello) -> bool:
         """A node's first weights are rounded to its precision."""
@@ -114,19 +114,22 @@ class Stage:
 
     def average(self, uploads: dict[int, Upload]) -> Average:
         """Screens the open turn's messages, and puts what goes down to the nodes on the disk."""
-        store, geometry, settings = self.store, self.store.geometry, self.run.settings
+        history, geometry, settings = self.history, self.history.geometry, self.run.settings
         assert self.roll.progress
-        index, longest = geometry.index_of(store.head), max(x.sync_every for x in self.roll.progress.schedule.stretches)
-        before = store.turns.get(store.head - len(geometry.fragments))
+        index, longest = (
+            geometry.index_of(history.head),
+            max(x.sync_every for x in self.roll.progress.schedule.stretches),
+        )
+        before = history.turns.get(history.head - len(geometry.fragments))
         screen = Screen(len(geometry.fragments), geometry.width, {index: before.sizes} if before else {})
         payloads = {node: mapped(each.path) if each.received else each.size for node, each in uploads.items()}
         most_tokens = 2 * longest * settings["batch_size"] * settings["seq_len"]
-        screened = screen.check(store.head, payloads, store.checksum_at(index, store.head), most_tokens)
-        weights, ledger = screened.weights(), store.ledger
+        screened = screen.check(history.head, payloads, history.checksum_at(index, history.head), most_tokens)
+        weights, ledger = screened.weights(), history.ledger
         if len(weights) > MOST_NODES_FORWARDED:
             drafts, messages = [ledger.new_draft(), ledger.new_draft()], screened.accepted.values()
             write_mean(
-                [x.signs.numpy() for x in messages], weights, geometry, index, store.shared.residual(index), drafts
+                [x.signs.numpy() for x in messages], weights, geometry, index, history.shared.residual(index), drafts
             )
             return Average(
                 screened, [Part(blob, blob) for blob in ledger.put(*drafts)], [1.0, 1.0], screen.sizes(index)
@@ -138,11 +141,11 @@ class Stage:
 
     def decide(self, uploads: dict[int, Upload], average: Average) -> tuple[Turn, list[Member]]:
         """Returns the open turn, and the nodes that get rows with it."""
-        roll, store, settings, screened = self.roll, self.store, self.run.settings, average.screened
+        roll, history, settings, screened = self.roll, self.history, self.run.settings, average.screened
         roll.judge(screened.rejected, screened.statuses, someone_counted=bool(screened.accepted))
         roster, others, admitted = roll.next_roster()
         decision = Decision(
-            store.head,
+            history.head,
             list(screened.accepted) if average.parts else [],
             screened.rejected,
             screened.statuses,
@@ -155,17 +158,17 @@ class Stage:
             slowest=max(uploads, key=lambda node: uploads[node].done_at or 0),
             last_steps=roll.last_steps(roster),
         )
-        decision = replace(decision, hash=turn_hash(store.hash, decision, [part.blob for part in average.parts]))
-        by_member = dict(store.by_member)
+        decision = replace(decision, hash=turn_hash(history.hash, decision, [part.blob for part in average.parts]))
+        by_member = dict(history.by_member)
         for node, message in screened.accepted.items():  # each token reaches the model once in every fragment
-            tokens = message.tokens * self.run.tokens_a_target / len(store.geometry.fragments)
+            tokens = message.tokens * self.run.tokens_a_target / len(history.geometry.fragments)
             by_member[uploads[node].member] = by_member.get(uploads[node].member, 0.0) + tokens
-        step = roll.step_after(store.head)
+        step = roll.step_after(history.head)
         return Turn(decision, average.parts, screened.checksum, step, by_member, average.sizes), admitted
 
     def advance(self, turn: Turn, admitted: list[Member], now: float) -> None:
         assert turn.decision.schedule
-        self.store.advance(turn)
+        self.history.advance(turn)
         self.roll.advance(turn.decision.roster, turn.decision.schedule, admitted, now)
         if ending := turn.decision.schedule.ending:
             self.run.settings["ending"] = list(ending)
@@ -176,7 +179,7 @@ class Stage:
     def _on_time(self, schedule: Schedule) -> Schedule:
         if not (self._deadline and schedule.ending):
             return schedule
-        turn = self.store.head  # no node can have passed the next round's turn of this fragment
+        turn = self.history.head  # no node can have passed the next round's turn of this fragment
         step, first_free = schedule.step_of(turn), schedule.step_of(turn + schedule.fragments + 1)
         return replace(schedule, ending=self._deadline.ending(schedule.ending, step, time.time(), first_free))
 
@@ -191,15 +194,17 @@ class Stage:
 
     def due_snapshot(self) -> Snapshot | None:
         """Returns the snapshot of the weights as they are now, if they must be kept before the next turn."""
-        store, roll, steps = self.store, self.roll, self.roll.final_step
-        if not roll.progress or store.shared.missing():
+        history, roll, steps = self.history, self.roll, self.roll.final_step
+        if not roll.progress or history.shared.missing():
             return None
         marks = {"before the decay": self.run.decay_from, "half-way": (self.run.parent_step + steps) // 2}
-        passed = [kind for kind, mark in marks.items() if mark and store.step <= mark < roll.step_after(store.head)]
+        passed = [kind for kind, mark in marks.items() if mark and history.step <= mark < roll.step_after(history.head)]
         kind = "end" if roll.is_finished else next(iter(passed), None)
-        if not kind or any(x.kind == kind and (x.turn == store.head or kind == "half-way") for x in store.snapshots):
+        if not kind or any(
+            x.kind == kind and (x.turn == history.head or kind == "half-way") for x in history.snapshots
+        ):
             return None
         return self.snapshot(kind)
 
     def snapshot(self, kind: str) -> Snapshot:
-        return self.store.describe_snapshot(kind, self.notes.tokens_at(self.store.step))
+        return self.history.describe_snapshot(kind, self.notes.tokens_at(self.history.step))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.hub import Hub
 from eftdist.coordinator.project import OWNER, Project
 from eftdist.coordinator.records import Person
 from eftdist.coordinator.roll import Member, State
 from eftdist.coordinator.session import Session
-from eftdist.coordinator.store import Store
 from eftdist.rounds.net.protocol import Report
 
 _MOST_POINTS = 500  # of each loss
@@ -20,7 +20,7 @@ NO_RUN: dict[str, Any] = {
 }
 
 
-def _node(member: Member, session: Session | None, store: Store, stands_by: bool) -> dict[str, Any]:
+def _node(member: Member, session: Session | None, history: StageHistory, stands_by: bool) -> dict[str, Any]:
     report, is_connected = member.report, member.closed_at is None
     state = "reconnecting" if not is_connected else "standing by" if stands_by else str(member.state)
     entry: dict[str, Any] = {"node": member.node, "state": state}
@@ -29,7 +29,7 @@ def _node(member: Member, session: Session | None, store: Store, stands_by: bool
         entry |= {"step": report.step, "loss": report.loss, "tokens_per_s": report.tokens_per_s}
         entry |= {"waiting": report.waiting, "waits_for": report.waits_for}
     if session and session.upload_seconds:
-        entry["upload_bits_per_s"] = 8 * store.geometry.message_bytes / session.upload_seconds
+        entry["upload_bits_per_s"] = 8 * history.geometry.message_bytes / session.upload_seconds
     if session and session.download and member.state == State.JOINING:
         entry |= {"downloaded_bytes": session.downloaded, "download_bytes": session.download.size}
     return entry
@@ -45,7 +45,7 @@ def _member(person: Person, tokens: float, nodes: list[dict[str, Any]]) -> dict[
 
 def project_status(project: Project, hub: Hub | None) -> dict[str, Any]:
     """The owner is listed only once that invite has trained."""
-    status, tokens = (_run_status(hub), hub.store.by_member) if hub else (NO_RUN, {})
+    status, tokens = (_run_status(hub), hub.history.by_member) if hub else (NO_RUN, {})
     people = [person for person in project.people.values() if person.name != OWNER or OWNER in tokens]
     snapshots = [{"stage": each.stage, "step": each.step, "kind": each.kind} for each in project.snapshots()]
     members = [_member(person, tokens.get(person.name, 0.0), status["nodes"]) for person in people]
@@ -62,12 +62,12 @@ def project_history(project: Project) -> dict[str, Any]:
 
 
 def _run_status(hub: Hub) -> dict[str, Any]:
-    roll, store, sessions, notes = hub.roll, hub.store, hub.sessions, hub.stage.notes
+    roll, history, sessions, notes = hub.roll, hub.history, hub.sessions, hub.stage.notes
     progress = roll.progress
     step, steps = progress.step if progress else 0, roll.final_step
     tokens_a_step = notes.tokens_at(step + 1) - notes.tokens_at(step)
     nodes = [
-        _node(member, sessions.get(node), store, roll.is_standing_by(member)) for node, member in roll.members.items()
+        _node(member, sessions.get(node), history, roll.is_standing_by(member)) for node, member in roll.members.items()
     ]
     gone = progress.others.items() if progress else ()
     nodes += [{"node": node, "state": how} for node, how in gone if node not in roll.members]
@@ -79,7 +79,7 @@ def _run_status(hub: Hub) -> dict[str, Any]:
         "state": "done" if roll.is_finished else "training" if roll.is_running else "waiting",
         "waiting_for": hub.trouble or roll.waiting_for(),
         "news": notes.latest.get("news"),
-        "stage": store.number,
+        "stage": history.number,
         "step": step,
         "steps": steps,
         "loss": notes.latest.get("loss"),
@@ -91,6 +91,6 @@ def _run_status(hub: Hub) -> dict[str, Any]:
         "speedup": judge.speedup if speed else None,
         "advice": judge.advice if speed else None,
         "sync_every": progress.schedule.sync_every if progress else None,
-        "has_model": store.has_model,
+        "has_model": history.has_model,
         "nodes": sorted(nodes, key=lambda entry: entry["node"]),
     }

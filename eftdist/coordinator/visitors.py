@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from eftdist.coordinator.geometry import Geometry
+from eftdist.coordinator.history import OpenModel
 from eftdist.coordinator.records import Snapshot
 from eftdist.coordinator.session import send_fragment
 from eftdist.coordinator.shared_weights import Version
 from eftdist.coordinator.status import NO_RUN, project_history, project_status
-from eftdist.coordinator.store import OpenModel
 from eftdist.errors import BadInput
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import Connection, chunk_spans
@@ -46,7 +46,7 @@ class Visitors:
                 await connection.send(p.Answer({"name": person.name}))
             case p.PutFile():
                 await self._receive_file(connection, request)
-            case _ if not hub or not hub.store.stage.files:
+            case _ if not hub or not hub.history.record.files:
                 why = "a node to send the model's config and tokenizer" if hub else NO_RUN["waiting_for"]
                 await connection.send(p.Refused(f"the coordinator is waiting for {why}", may_pass=True))
             case p.Ask("run", step):
@@ -81,7 +81,7 @@ class Visitors:
                 versions = [Version(index, point.turn, each) for index, each in enumerate(point.checksums)]
                 model = [(each, self._ledger.blob(point.blobs[each.fragment]).open("rb")) for each in versions]
             else:
-                model = await hub.work(hub.store.open_model)
+                model = await hub.work(hub.history.open_model)
         if not model:
             why = "the coordinator lacks the run's weights. A node that has them uploads them when it is started"
             await connection.send(p.Refused(why, may_pass=True))

@@ -234,7 +234,7 @@ class CoordinatorLink(Link):
                 if self._validated:  # the last connection may have lost it
                     self._add_control(self._validated)
                 self._events.put(message)
-            case p.Start():
+            case p.TakeRows():
                 self._start(message)
             case p.CatchUp():
                 self._may_upload, self._message = False, iter(())
@@ -269,9 +269,9 @@ class CoordinatorLink(Link):
             case p.WantFragment() | p.Refused():
                 self._events.put(message)
 
-    def _start(self, start: p.Start) -> None:
+    def _start(self, start: p.TakeRows) -> None:
         if start.step is not None or self._hello.position is None:
-            self._hello.position = p.Position(start.step or 0, start.turn, start.schedule, self._hash)
+            self._hello.position = p.TurnPosition(start.step or 0, start.turn, start.schedule, self._hash)
         self._hello.is_training, self._hello.known_nodes = True, [seat.node for seat in start.roster]
         self._may_upload = True
         self._wake.set()
@@ -292,5 +292,7 @@ class CoordinatorLink(Link):
         self._upload_began.pop(turn, None)
         self._add_control(p.Received(turn, self._upload_seconds.pop(turn, None)))
         if self._hello.is_training and decision.schedule:
-            self._hello.position = p.Position(decision.schedule.step_of(turn), turn + 1, decision.schedule, self._hash)
+            self._hello.position = p.TurnPosition(
+                decision.schedule.step_of(turn), turn + 1, decision.schedule, self._hash
+            )
             self._hello.known_nodes = [seat.node for seat in decision.roster]

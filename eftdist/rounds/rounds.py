@@ -156,7 +156,7 @@ class Rounds:
                 yield Wait(waiting_for, may_leave=self._rules.alone.pause or not self._has_rows)
             case p.Welcome(node, _, stage):
                 self.turns.index, self.stage = node, stage
-            case p.Start():
+            case p.TakeRows():
                 yield from self._start(event)
             case p.CatchUp():
                 yield from self._lose_rows(event)
@@ -220,7 +220,7 @@ class Rounds:
         self._known_nodes |= {*now, *others}
         self.seat(roster)
 
-    def _start(self, start: p.Start) -> Iterator[Event]:
+    def _start(self, start: p.TakeRows) -> Iterator[Event]:
         turns = self.turns
         if not self._has_rows:  # a node that only lost its connection must still heed what was decided meanwhile
             self._first_new_turn = start.first_new_turn

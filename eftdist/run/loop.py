@@ -17,7 +17,7 @@ from eftdist.rounds.events import Event, Requests
 from eftdist.run.assembly import rank_state
 from eftdist.run.batches import Batcher, predicted_bytes, summed_loss
 from eftdist.run.checkpoint.format import saved_steps
-from eftdist.run.checkpoint.saver import Saver, Snapshot
+from eftdist.run.checkpoint.saver import SavedStep, Saver
 from eftdist.run.config.schedule import last_step_at_peak, learning_rate
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import Engine
@@ -25,7 +25,7 @@ from eftdist.run.member.node_folder import NodeFolder
 from eftdist.run.peers import Peers
 from eftdist.run.recorder import Recorder
 from eftdist.run.samples import write_samples
-from eftdist.run.waiting import Outcome, follow
+from eftdist.run.waiting import StepOutcome, follow
 from eftdist.units import parse_duration
 
 DIVERGED_AFTER = 20  # skipped steps in a row
@@ -76,7 +76,7 @@ class Trainer:
     origin: dict[str, Any] | None  # of a branch, for its checkpoints to keep
     recorder: Recorder
     saver: Saver
-    outcome: Outcome  # of the last step
+    outcome: StepOutcome  # of the last step
     step: int  # the last that has been taken
     lock: IO[str] | None  # held by the rank that keeps the run's folder on its disk
     saved_at: float  # by time.monotonic
@@ -95,7 +95,7 @@ class Trainer:
         if self.settings.fork_from and not self.step:  # what the trained weights are worth, to compare with
             self.recorder.add_validation(0, self.validate())
 
-    def follow(self, events: Iterator[Event]) -> Outcome:
+    def follow(self, events: Iterator[Event]) -> StepOutcome:
         self.outcome = follow(events, self.rank, self.settings.join_timeout, self._save_at_once)
         self.recorder.discount(self.outcome.untrained)
         return self.outcome
@@ -229,8 +229,8 @@ class Trainer:
                 self.recorder.folder.write_settings(self.settings)
         self.saver.write_shard(step, partial(rank_state, self.engine, self.peers))
         with self.peers.showing_result():
-            snapshot = Snapshot(step, self.recorder.progress(), notes)
-            self.saver.start(snapshot, self.engine.weights(), timed=training_goes_on)
+            saved = SavedStep(step, self.recorder.progress(), notes)
+            self.saver.start(saved, self.engine.weights(), timed=training_goes_on)
         self.saved_at, self.saved_step = time.monotonic(), step
 
     def _give_up(self, step: int, why: str) -> NoReturn:

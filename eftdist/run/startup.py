@@ -40,7 +40,7 @@ from eftdist.run.peers import Peers
 from eftdist.run.plan import estimates, fitting
 from eftdist.run.plan.plan import Plan
 from eftdist.run.recorder import Recorder
-from eftdist.run.waiting import Outcome
+from eftdist.run.waiting import StepOutcome
 from eftdist.storage import lock_folder
 from eftdist.units import counted, show_bytes, show_count
 
@@ -261,7 +261,7 @@ def start(job: Job, rank: Rank, application: "Application | None" = None) -> Tra
         job.origin,
         Recorder(job, plan, engine, peers, accelerator, reporter, writes, step, progress),
         saver,
-        outcome=Outcome(new_weights=new_weights),
+        outcome=StepOutcome(new_weights=new_weights),
         step=step,
         lock=lock,
         saved_at=time.monotonic(),

@@ -11,7 +11,7 @@ NOTICE_SECONDS, REMIND_SECONDS = 3, 30  # of a wait, before it is mentioned, and
 
 
 @dataclass
-class Outcome:
+class StepOutcome:
     pause: bool = False
     save: bool = False
     new_weights: NewWeights | None = None
@@ -21,9 +21,9 @@ class Outcome:
     untrained: int = 0  # tokens that were counted, and that no node trained on
 
 
-def follow(events: Iterator[Event], rank: Rank, timeout: float, save: Callable[[bool], None]) -> Outcome:
+def follow(events: Iterator[Event], rank: Rank, timeout: float, save: Callable[[bool], None]) -> StepOutcome:
     """`save` is called where work could otherwise be lost, with whether the checkpoint must be kept for good."""
-    outcome, since, remind_after = Outcome(), None, NOTICE_SECONDS
+    outcome, since, remind_after = StepOutcome(), None, NOTICE_SECONDS
     for event in events:
         if not (isinstance(event, Wait) and event.reason):
             since, remind_after = None, NOTICE_SECONDS

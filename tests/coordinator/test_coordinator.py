@@ -22,12 +22,12 @@ from hypothesis import strategies as st
 import eftdist
 from eftdist.coordinator import kernels
 from eftdist.coordinator.command import coordinate
+from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.ledger import Ledger
 from eftdist.coordinator.project import Project
 from eftdist.coordinator.records import Person
 from eftdist.coordinator.relay import compress_mean
 from eftdist.coordinator.server import Coordinator
-from eftdist.coordinator.store import Store
 from eftdist.errors import BadInput
 from eftdist.parallel.codec import decode_sum, encode, without_padding
 from eftdist.parallel.groups import Group, Meter
@@ -72,7 +72,7 @@ class SmallNode:
         settings["seq_len"] = 8
         layout = [p.Parameter("a", [SIZES[0]], 0), p.Parameter("b", [SIZES[1]], 6)]
         run = p.Run(settings, {}, None, [], layout, state.blocks)
-        hello = p.Hello("one", node, 1, None, run, p.Terms(nodes, nodes, 30), p.Position(0, 0, self.loop.schedule))
+        hello = p.Hello("one", node, 1, None, run, p.Terms(nodes, nodes, 30), p.TurnPosition(0, 0, self.loop.schedule))
         self.link = CoordinatorLink(invite, hello, {"config.json": b"{}"})
         self.waited_for, self._chance = set(), torch.Generator().manual_seed(node)
 
@@ -112,7 +112,7 @@ def fetched(invite):
 
 
 def stored(folder):
-    return Project(folder, SECRET, print).stage.store
+    return Project(folder, SECRET, print).stage.history
 
 
 def side_by_side(nodes, steps):
@@ -174,14 +174,14 @@ def test_a_download_keeps_one_version_while_later_turns_replace_it(tmp_path):
         node = SmallNode(invite)
         node.train(2)
         node.finish()
-    store = stored(tmp_path)
-    _, file = store.open_fragment(0)
+    history = stored(tmp_path)
+    _, file = history.open_fragment(0)
     before = os.pread(file.fileno(), 10**6, 0)
-    for turn in range(store.head, store.head + 12):
-        decision = replace(store.turns[0].decision, turn=turn)
-        store.advance(msgspec.structs.replace(store.turns[0], decision=decision, checksum=None))
-        store.bring_up_to_date(turn % 4)
-    assert file.read() == before != store.open_fragment(0)[1].read()
+    for turn in range(history.head, history.head + 12):
+        decision = replace(history.turns[0].decision, turn=turn)
+        history.advance(msgspec.structs.replace(history.turns[0], decision=decision, checksum=None))
+        history.bring_up_to_date(turn % 4)
+    assert file.read() == before != history.open_fragment(0)[1].read()
 
 
 @pytest.mark.parametrize("damaged", ["shared/*/fragment-*", "blobs/*", "*/**/*"])
@@ -303,15 +303,15 @@ def test_a_name_with_a_dead_address_before_its_live_one_connects(tmp_path, monke
 
 def test_a_full_disk_on_the_coordinator_is_named_and_waited_out(tmp_path, monkeypatch):
     with coordinator(tmp_path) as (invite, log):
-        node, append = SmallNode(invite), Store.flush
+        node, append = SmallNode(invite), StageHistory.flush
         node.train(5)
 
-        def append_once_named(store, record):
+        def append_once_named(history, record):
             if not any("No space left" in str(why) for why in node.waited_for):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            append(store, record)
+            append(history, record)
 
-        monkeypatch.setattr(Store, "flush", append_once_named)
+        monkeypatch.setattr(StageHistory, "flush", append_once_named)
         node.train(5)
         assert torch.equal(node.finish(), fetched(invite))
     assert any("No space left on device. The run waits" in line for line in log)

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from eftdist import storage
+from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.project import Project
 from eftdist.coordinator.roll import Member, State
 from eftdist.coordinator.stage import Upload
-from eftdist.coordinator.store import Store
 from eftdist.parallel.groups import Group, Meter
 from eftdist.rounds.messages import Delivery, Status
 from eftdist.rounds.net import protocol as p
@@ -52,7 +52,7 @@ class Histories(RuleBasedStateMachine):
         super().__init__()
         self.root, self.patch, self.flushed = Path(tempfile.mkdtemp()), pytest.MonkeyPatch(), set()
         self.patch.setattr(storage, "sync", self.note_flush)
-        self.patch.setattr(Store, "_turns_a_snapshot", 4)
+        self.patch.setattr(StageHistory, "_turns_a_snapshot", 4)
         self.hub, self.boxes, self.now = self.root / "hub", [Box.new(node) for node in range(3)], 0.0
         self.hub.mkdir()
         self.acknowledged, self.finished, self.chance = None, {}, torch.Generator().manual_seed(0)
@@ -76,45 +76,45 @@ class Histories(RuleBasedStateMachine):
     def settle(self):
         """Does what the hub and the sessions would: passes weights both ways, and takes snapshots."""
         stage = self.project.stage
-        store, present = stage.store, [box for box in self.boxes if box.member]
+        history, present = stage.history, [box for box in self.boxes if box.member]
         for _ in range(2):
             self.now += 100
             for box in present:
                 box.member.heard_at = self.now
                 if box.member.needs is not None:
                     self.replay(box)
-                    for index in store.shared.missing():
-                        (draft := store.ledger.new_draft()).write_bytes(box.turns.copy_fragment(index, self.root))
-                        store.add_fragment(index, box.turns.turn, draft)
+                    for index in history.shared.missing():
+                        (draft := history.ledger.new_draft()).write_bytes(box.turns.copy_fragment(index, self.root))
+                        history.add_fragment(index, box.turns.turn, draft)
             for box in (box for box in present if box.member.needs is None):
-                for version, file in (model := store.open_model()):
+                for version, file in (model := history.open_model()):
                     with file:
                         rows = torch.frombuffer(bytearray(file.read()), dtype=torch.float32).view(-1, 128)
                     box.turns.state.copy_in(box.turns.fragments[version.fragment], 0, rows)
                 if model:
-                    box.turns.skip_to(store.head, store.hash)
-                    box.turns.move_to(store.step, store.head)
-                    box.member.needs = store.head
+                    box.turns.skip_to(history.head, history.hash)
+                    box.turns.move_to(history.step, history.head)
+                    box.member.needs = history.head
             stage.roll.tick(self.now)
-        snapshot = stage.due_snapshot() or (store.needs_recent_snapshot() and stage.snapshot("recent"))
-        if snapshot and (model := store.open_model()):
-            store.write_snapshot(snapshot, model)
-            store.forget_old_turns(store.head)
+        snapshot = stage.due_snapshot() or (history.needs_recent_snapshot() and stage.snapshot("recent"))
+        if snapshot and (model := history.open_model()):
+            history.write_snapshot(snapshot, model)
+            history.forget_old_turns(history.head)
         for box in present if stage.roll.is_finished else ():
             if box.member.state == State.TRAINING:
-                self.finished[box.turns.index] = (store.hash, box.turns.state.shared.clone())
+                self.finished[box.turns.index] = (history.hash, box.turns.state.shared.clone())
 
     def replay(self, box):
-        store = self.project.stage.store
-        for turn in (store.turns[number] for number in range(box.turns.turn, store.head)):
-            parts = [bytearray(store.ledger.blob(part.blob).read_bytes()) for part in turn.parts]
+        history = self.project.stage.history
+        for turn in (history.turns[number] for number in range(box.turns.turn, history.head)):
+            parts = [bytearray(history.ledger.blob(part.blob).read_bytes()) for part in turn.parts]
             box.turns.apply(Delivery(turn.decision, parts, None))
-        box.turns.move_to(store.step, store.head)
-        box.member.needs = store.head
+        box.turns.move_to(history.step, history.head)
+        box.member.needs = history.head
 
     def hello(self, box, stage):
         run = p.Run(SETTINGS, {}, None, [], [p.Parameter("w", [256], 0)], 2)
-        position = p.Position(box.turns.steps, box.turns.turn, box.turns.schedule, box.turns.hash)
+        position = p.TurnPosition(box.turns.steps, box.turns.turn, box.turns.schedule, box.turns.hash)
         return p.Hello(str(self.now), box.turns.index, 1, None, run, p.Terms(1, 1, 1e9), position, stage=stage)
 
     @initialize(before=st.integers(1, 6), after=st.integers(0, 8))
@@ -135,7 +135,7 @@ class Histories(RuleBasedStateMachine):
         stage = self.project.stage
         stage.roll._expected.clear()
         if replaces := stage.has_longer_history(hello):
-            stage.store.restart_at(hello.position, 0)
+            stage.history.restart_at(hello.position, 0)
             self.acknowledged = None
         box.stage, box.member = stage.name, Member(node, "invite", hello, box.told.append, self.now)
         stage.enrol(box.member, self.now, 0 if replaces else None)
@@ -156,7 +156,7 @@ class Histories(RuleBasedStateMachine):
                 turns = self.boxes[node].turns
                 for _, w in turns.state.local.change(turns.state.whole):
                     w.add_(torch.rand(w.shape, generator=self.chance) - 0.5, alpha=0.01)
-                payload = turns.compose(stage.store.head, Status())._replace(tokens=1).to_bytes()
+                payload = turns.compose(stage.history.head, Status())._replace(tokens=1).to_bytes()
                 (draft := self.project.ledger.new_draft()).write_bytes(payload)
                 uploads[node] = Upload(draft.name, draft, "invite", len(payload), len(payload), 1.0)
             if not uploads:
@@ -164,12 +164,12 @@ class Histories(RuleBasedStateMachine):
             turn, admitted = stage.decide(uploads, stage.average(uploads))
             assert not turn.decision.rejected, "a node trained on other weights than the run's"
             if left or dies_before != "flush":
-                stage.store.flush(turn)
+                stage.history.flush(turn)
             if not left and dies_before:
                 self.power_cut(zeroes=True)
                 return
             stage.advance(turn, admitted, self.now)
-            self.acknowledged = (stage.store.head, stage.store.hash, bool(stage.store.snapshots))
+            self.acknowledged = (stage.history.head, stage.history.hash, bool(stage.history.snapshots))
             self.settle()
 
     @rule()
@@ -218,9 +218,9 @@ class Histories(RuleBasedStateMachine):
     @invariant()
     def no_acknowledged_turn_is_lost(self):
         if self.acknowledged:
-            (head, hash, had_snapshot), store = self.acknowledged, self.project.stage.store
-            assert store.head >= head and store.hash_before(head) == hash
-            assert not (had_snapshot and store.shared.missing() and store.stage.base.turn == 0)
+            (head, hash, had_snapshot), history = self.acknowledged, self.project.stage.history
+            assert history.head >= head and history.hash_before(head) == hash
+            assert not (had_snapshot and history.shared.missing() and history.record.base.turn == 0)
 
     @invariant()
     def all_that_finish_have_the_same_weights(self):

@@ -21,7 +21,7 @@ class Run:
         self.now, self.told = 0, {}
 
     def come(self, node, turn=0, session=None, **more):
-        position = None if turn is None else p.Position(2 * turn, turn, SCHEDULE)
+        position = None if turn is None else p.TurnPosition(2 * turn, turn, SCHEDULE)
         hello = p.Hello(session or str(self.now), node, more.pop("ranks", 1), None, None, None, position, **more)
         self.told[node] = told = []
         if refusal := self.roll.refusal(hello, "invite"):

@@ -101,7 +101,7 @@ class Terms(Struct):
     timeout: Annotated[float, Meta(gt=0)]  # seconds of silence after which a node is lost
 
 
-class Position(Struct):
+class TurnPosition(Struct):
     step: Count
     turn: Count  # the next that the node must apply
     schedule: Schedule
@@ -143,7 +143,7 @@ class Hello(_Message):
     share: Annotated[float, Meta(ge=1e-9, le=1e9)] | Literal["auto"] | None
     run: Run
     terms: Terms | None  # None accepts the run's
-    position: Position | None  # None where the node has no weights of this run
+    position: TurnPosition | None  # None where the node has no weights of this run
     is_training: bool = False  # it only lost its connection
     known_nodes: list[int] = []  # those that may hold later steps than this one
     accepts_gaps: bool = False  # the user allows going on without them
@@ -292,7 +292,7 @@ class Pulse(_Message):
     wants_weights: bool  # the coordinator lacks some of the shared weights
 
 
-class Start(_Message):
+class TakeRows(_Message):
     """From `turn` on, the node takes rows."""
 
     turn: Count
@@ -363,7 +363,7 @@ class Answer(_Message):
 
 _FromNode = Hello | Heartbeat | Validated | MessageChunk | Received | Needs | Holdings | Leaving
 _FromVisitor = Ask | PutFile | GetFile | Admit | Revoke | Change | NextStage
-_ToNode = Welcome | Pulse | Start | CatchUp | Download | Uploaded | PartChunk | Decided | WantFragment | WantFiles
+_ToNode = Welcome | Pulse | TakeRows | CatchUp | Download | Uploaded | PartChunk | Decided | WantFragment | WantFiles
 _EitherWay = FragmentChunk | FilesChunk | DataChunk
 ToCoordinator = _FromNode | _FromVisitor | _EitherWay
 FromCoordinator = _ToNode | Refused | Described | Answer | _EitherWay

@@ -26,7 +26,7 @@ WriteModel = Callable[[Path, Any], list[str]]  # writes these weights into a fol
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SavedStep:
     """What a checkpoint's manifest says of the run."""
 
     step: int
@@ -73,17 +73,17 @@ class Saver:
         except OSError as error:
             self._trouble = gist(error)
 
-    def start(self, snapshot: Snapshot, weights: Tensors, *, timed: bool) -> None:
+    def start(self, saved: SavedStep, weights: Tensors, *, timed: bool) -> None:
         """Writes the weights, and leaves the rest of the save to the background."""
         model_files = []
         try:
             if self._write_model and not self._trouble:
-                model_files = self._write_model(self._draft(snapshot.step), weights)
+                model_files = self._write_model(self._draft(saved.step), weights)
         except OSError as error:
             self._trouble = gist(error)
         timing = self.timing if timed else {}
         timing["held"] = time.perf_counter() - self._began
-        self._pending = self._thread.submit(self._commit, snapshot, model_files, timing)
+        self._pending = self._thread.submit(self._commit, saved, model_files, timing)
 
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
@@ -93,8 +93,8 @@ class Saver:
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
 
-    def _commit(self, snapshot: Snapshot, model_files: list[str], timing: dict[str, float]) -> str | None:
-        draft, own, shared, trouble = self._draft(snapshot.step), {}, {}, self._trouble
+    def _commit(self, saved: SavedStep, model_files: list[str], timing: dict[str, float]) -> str | None:
+        draft, own, shared, trouble = self._draft(saved.step), {}, {}, self._trouble
         try:
             if not trouble:
                 own = _seal(draft, [shard_file(self._rank)])
@@ -107,8 +107,8 @@ class Saver:
         try:
             if self._write_model and not trouble:
                 files = shared | {name: sha for report in reports for name, sha in report["files"].items()}
-                about = {"step": snapshot.step, "ranks": len(reports), "progress": snapshot.progress, "files": files}
-                about |= {"nodes": self._nodes, **snapshot.notes}
+                about = {"step": saved.step, "ranks": len(reports), "progress": saved.progress, "files": files}
+                about |= {"nodes": self._nodes, **saved.notes}
                 write_manifest(draft, about | {"identity": self._identity, "settings": stored_form(self.settings)})
         except OSError as error:
             trouble = gist(error)
@@ -123,9 +123,9 @@ class Saver:
             sync(draft.parent)
             with contextlib.suppress(OSError):  # the next save tries again
                 self._prune()
-        self.saved_step = self.saved_step if trouble else snapshot.step
+        self.saved_step = self.saved_step if trouble else saved.step
         timing["writing"] = time.perf_counter() - self._began
-        return trouble and f"the checkpoint of step {snapshot.step} was not saved: {trouble}. Earlier ones are kept."
+        return trouble and f"the checkpoint of step {saved.step} was not saved: {trouble}. Earlier ones are kept."
 
     def _prune(self) -> None:
         saved, kept = saved_steps(self._folder.checkpoints), set(self.settings.eval_at)

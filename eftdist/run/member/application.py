@@ -86,7 +86,7 @@ class Application:
                 share=s.share,
                 run=run,
                 terms=self.terms,
-                position=p.Position(turns.steps, turns.turn, turns.schedule, turns.hash) if has_weights else None,
+                position=p.TurnPosition(turns.steps, turns.turn, turns.schedule, turns.hash) if has_weights else None,
                 known_nodes=known_nodes,
                 accepts_gaps=s.reset_lost_shards,
                 speed=world.size / row_seconds,

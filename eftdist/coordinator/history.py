@@ -32,30 +32,30 @@ def mapped(path: Path) -> Tensor:
     return torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
 
 
-class Store:
-    def __init__(self, ledger: Ledger, stage: StageRecord) -> None:
-        self.ledger, self.stage, self.number = ledger, stage, stage.name.number
-        self.geometry = Geometry(stage.run)
-        self.shared = SharedWeights(ledger.folder / "shared", self.geometry, stage.name.id)
+class StageHistory:
+    def __init__(self, ledger: Ledger, record: StageRecord) -> None:
+        self.ledger, self.record, self.number = ledger, record, record.name.number
+        self.geometry = Geometry(record.run)
+        self.shared = SharedWeights(ledger.folder / "shared", self.geometry, record.name.id)
         self._locks = [threading.RLock() for _ in self.geometry.fragments]
         stored = ledger.read("turns", Turn, "stage = ?", self.number)
         self.last = stored[-1] if stored else None
-        self.head = self.last.decision.turn + 1 if self.last else stage.base.turn  # the turn to be decided next
+        self.head = self.last.decision.turn + 1 if self.last else record.base.turn  # the turn to be decided next
         damaged = [i for i, turn in enumerate(stored) if not all(ledger.is_sound(part.blob) for part in turn.parts)]
         # Those that can be replayed, with no gaps.
         self.turns = {turn.decision.turn: turn for turn in stored[max(damaged, default=-1) + 1 :]}
         self.snapshots = ledger.read("snapshots", Snapshot, "stage = ?", self.number)
-        if stage.files and not ledger.is_sound(stage.files):
-            stage.files = None  # a node sends them again
+        if record.files and not ledger.is_sound(record.files):
+            record.files = None  # a node sends them again
         for index in range(len(self.geometry.fragments)):
             self._check(index)
 
-    def save_stage(self) -> None:
-        self.ledger.write("stages", (self.number,), self.stage, self.stage.blobs)
+    def save_record(self) -> None:
+        self.ledger.write("stages", (self.number,), self.record, self.record.blobs)
 
     @property
     def has_model(self) -> bool:
-        return bool(self.stage.files) and not self.shared.missing()
+        return bool(self.record.files) and not self.shared.missing()
 
     @property
     def oldest(self) -> int:
@@ -63,23 +63,23 @@ class Store:
 
     @property
     def step(self) -> int:
-        return self.last.step if self.last else self.stage.base.step
+        return self.last.step if self.last else self.record.base.step
 
     @property
     def hash(self) -> str:
-        return self.last.decision.hash if self.last else self.stage.base.hash
+        return self.last.decision.hash if self.last else self.record.base.hash
 
     @property
     def by_member(self) -> Tokens:
-        return self.last.by_member if self.last else self.stage.base.by_member
+        return self.last.by_member if self.last else self.record.base.by_member
 
     def hash_before(self, turn: int) -> str | None:
         """Returns the hash that a node has once it has applied every turn before this one, if that is still known."""
-        if turn == self.stage.base.turn:
-            return self.stage.base.hash or None
+        if turn == self.record.base.turn:
+            return self.record.base.hash or None
         return next(iter(self.ledger.read("hashes", str, "stage = ? AND turn = ?", self.number, turn)), None)
 
-    def is_elsewhere(self, position: p.Position) -> bool:
+    def is_elsewhere(self, position: p.TurnPosition) -> bool:
         """Whether a node's weights are known to come from another history than this one."""
         if not position.hash or (ours := self.hash_before(position.turn)) == position.hash:
             return False
@@ -96,7 +96,7 @@ class Store:
         self.turns[self.head] = self.last = turn
         self.head += 1
 
-    def restart_at(self, position: p.Position, tokens: int) -> None:
+    def restart_at(self, position: p.TurnPosition, tokens: int) -> None:
         """Follows a node's longer history. The weights of this one stay as a snapshot, which has seen `tokens`."""
         if model := self.open_model():
             self.write_snapshot(self.describe_snapshot("replaced", tokens), model)
@@ -107,9 +107,9 @@ class Store:
             for table in ("turns", "hashes"):
                 self.ledger.delete(table, "stage = ?", self.number)
             self.ledger.write(
-                "stages", (self.number,), msgspec.structs.replace(self.stage, base=base), self.stage.blobs
+                "stages", (self.number,), msgspec.structs.replace(self.record, base=base), self.record.blobs
             )
-        self.stage.base = base
+        self.record.base = base
         self.turns, self.last, self.head = {}, None, position.turn
         for index, lock in enumerate(self._locks):
             with lock:
@@ -157,7 +157,9 @@ class Store:
         with self._locks[index]:
             version = self.shared.versions.get(index)
             is_sound = version and self.shared.checksum_of(index, self.shared.path(version)) == version.checksum
-            if not (version and is_sound and self.stage.base.turn <= version.turn <= self.head and self._replay(index)):
+            if not (
+                version and is_sound and self.record.base.turn <= version.turn <= self.head and self._replay(index)
+            ):
                 self._restore(index)
 
     def _own_snapshots(self) -> list[Snapshot]:
