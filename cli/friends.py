@@ -65,12 +65,9 @@ def fetch(
     """Download a run's newest model as a transformers folder, during the run or after it."""
     wanted = parse_step(step, "--step")
     from eftdist.rounds.net.invite import Invite
-    from eftdist.run.config.schedule import as_it_ends
     from eftdist.run.member.fetch import fetch_model
 
     with View() as view:
         fetched = fetch_model(Invite.read(invite), out, wanted, view)
     stage = f", from stage {fetched.stage.number}," * (fetched.stage.number > 1 or wanted is not None)
-    terminal.say(
-        f"The model at step {fetched.step:,} of {as_it_ends(fetched.run.settings)['steps']:,}{stage} is in {out}."
-    )
+    terminal.say(f"The model at step {fetched.step:,} of {fetched.last_step:,}{stage} is in {out}.")

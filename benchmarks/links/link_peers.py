@@ -17,7 +17,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from eftdist.models.batch import MicroBatch
 from eftdist.reporter import Reporter
 from eftdist.run.batches import Batcher, summed_loss
-from eftdist.run.config.schedule import learning_rate
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.engines.zero import import_deepspeed
 from eftdist.run.job import Job
 from eftdist.tools.experiments import network
@@ -69,7 +69,7 @@ def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Pat
     forward, update = _stepper(module, optimizer, peer, s.batch_size)
     batcher, clock = Batcher(rank, 2, s.batch_size // 2, pin=False), time.perf_counter()
     for step, batch in batcher.steps(job.rows("train"), range(1, s.steps + 1), s.batch_size, s.seed):
-        optimizer.param_groups[0]["lr"] = learning_rate(s, step)
+        optimizer.param_groups[0]["lr"] = LrSchedule(s).rate(step)
         [micro_batch] = batch.micro_batches
         update(forward(micro_batch.ids, micro_batch.places) * 2 / batch.targets)
         validates = step == s.steps or (s.eval_every and step % s.eval_every == 0)

@@ -19,7 +19,7 @@ from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, scalar, update
 from eftdist.parallel.codec import BLOCK
 from eftdist.parallel.flat import Flat
-from eftdist.run.config.schedule import learning_rate
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.engines.sharded import parameter_groups
 from eftdist.run.job import Job
 
@@ -110,7 +110,7 @@ class Replicas:
 
     def step(self, step: int) -> None:
         """Takes one optimizer step on every node. Steps count from 1."""
-        gradients, schedule = self.gradients(step), learning_rate(self.settings, step) / self.settings.lr
+        gradients, schedule = self.gradients(step), LrSchedule(self.settings).rate(step) / self.settings.lr
         if self.settings.clip:
             norms = torch.linalg.vector_norm(gradients, dim=(1, 2), keepdim=True)
             gradients *= (self.settings.clip / (norms + 1e-6)).clamp(max=1)

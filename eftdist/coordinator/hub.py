@@ -278,7 +278,9 @@ class Hub:
             async with self.deciding:
                 self.roll.tick(self._clock, self._late())
                 self._refill()
-                if not self.roll.is_running:
+                if self.roll.is_running:
+                    self.stage.start_clock()
+                else:
                     self.stage.notes.forget_pace()
                 try:
                     await self._keep_snapshots()
@@ -329,7 +331,7 @@ class Hub:
         self.history.forget_old_turns(self._oldest_needed())
 
     def _refill(self) -> None:
-        """Gets the fragments that the history lacks: from the seed or the hub if it can, and otherwise from the nodes."""
+        """Gets the missing fragments from the seed or the Hugging Face hub if it can, and otherwise from the nodes."""
         missing, source = self.history.shared.missing(), self.stage.run.first_weights
         if not missing or not self.roll.progress:
             return

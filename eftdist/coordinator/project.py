@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from eftdist.coordinator.format_3 import migrate
+from eftdist.coordinator import format_3, format_4
 from eftdist.coordinator.geometry import Geometry
 from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.ledger import Ledger
@@ -18,8 +18,8 @@ from eftdist.coordinator.records import Base, Person, Snapshot, StageRecord
 from eftdist.coordinator.roll import State
 from eftdist.coordinator.stage import Stage
 from eftdist.errors import BadInput
+from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.costs import coordinator_bytes
-from eftdist.rounds.deadline import Ending
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.tls import label
 from eftdist.rounds.schedule import Schedule, Stretch
@@ -38,7 +38,8 @@ class Project:
     def __init__(self, folder: Path, secret: bytes | None, log: Callable[[str], None]) -> None:
         """`secret` is that of the folder's own invite. With None it stays as it was, or is a new one."""
         self.ledger, self._log = Ledger(folder), log
-        migrate(self.ledger)
+        format_3.migrate(self.ledger)
+        format_4.migrate(self.ledger)
         self.ledger.sweep()
         self.people = {person.name: person for person in self.ledger.read("members", Person)}
         if OWNER not in self.people:
@@ -177,14 +178,16 @@ class Project:
             raise BadInput("the coordinator has yet to get the run's weights from a node. Try again once it has them.")
         name = p.StageName(before.name.project, before.name.number + 1, secrets.token_hex(8))
         sync_every = change.run.settings.get("sync_every") or progress.schedule.sync_every
-        ending = change.run.settings.get("ending")
-        schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending and Ending(*ending))
+        ending = change.run.budget.longest if change.run.budget else None
+        schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending)
         training = [] if roll.is_finished else [member.node for member in roll.in_state(State.TRAINING, State.WAITING)]
         roster = [seat._replace(since=0) for seat in progress.roster if seat.node in training]
         others = progress.others | dict.fromkeys([*roll.members, *(seat.node for seat in progress.roster)], "left")
         base = Base(0, start.step, name.id, schedule, start.by_member, roster, others)
         files = change.files or self.records[start.stage].files
         record = StageRecord(name, change.run, roll.terms, base, files, start.stage, start.tokens)
+        if change.run.budget and ending:
+            record.budget = BudgetState(change.run.budget, ending)
         self._begin(record, replace(start, stage=name.number, turn=0, kind="start", hash=name.id))
         self.ledger.sweep()
         self._log(f"Stage {name.number} begins after step {start.step:,}.")

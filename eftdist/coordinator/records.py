@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.messages import Decision, Seat
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.schedule import Schedule
@@ -41,6 +42,7 @@ class StageRecord(Struct):
     parent: int | None = None  # the stage whose weights it began with
     first_tokens: int = 0  # that those weights had been trained on
     notes: dict[str, Any] = {}  # the last losses, samples and count of tokens. They only inform
+    budget: BudgetState | None = None
 
     @property
     def blobs(self) -> list[str]:

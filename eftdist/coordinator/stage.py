@@ -4,7 +4,6 @@ A turn takes four calls: `average`, `decide`, `history.flush` and `advance`. The
 nothing but the disk, so a worker thread may make them.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from eftdist.coordinator.records import Part, Snapshot, Turn
 from eftdist.coordinator.relay import MOST_NODES_FORWARDED, write_mean
 from eftdist.coordinator.roll import Member, Progress, Roll, State
 from eftdist.rounds.arithmetic import outer_lr_for
-from eftdist.rounds.deadline import Deadline
+from eftdist.rounds.budget import BudgetState, Ending, Moment
 from eftdist.rounds.messages import Decision, turn_hash
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.schedule import Schedule
@@ -61,7 +60,7 @@ class Stage:
         progress = _stored_progress(history)
         self.roll = Roll(history.record.terms, settings["steps"], settings["batch_size"], progress, log)
         self.roll.tokens_at = self.notes.tokens_at
-        self._deadline = Deadline(*settings["deadline"]) if settings.get("deadline") else None
+        self._clock = history.record.budget.clock() if history.record.budget else None
 
     @property
     def run(self) -> p.Run:
@@ -99,6 +98,7 @@ class Stage:
                 self.notes.tell(f"{news.capitalize()}, in place of the coordinator's step {replaced_step:,}.")
             if position.turn or self._starts_alike(member.hello):
                 roll.go_on_from(position, order)
+                self._take_budget(position.schedule.ending)
             order = p.CatchUp()
         if position and self.history.is_elsewhere(position):
             why = f"step {position.step:,} of this node is of another history than the run's, which is longer"
@@ -107,6 +107,23 @@ class Stage:
         elif position and not position.turn and not self._starts_alike(member.hello):
             order = p.CatchUp(keeps_weights=False)
         roll.enrol(member, self.history.oldest, now, order)
+
+    def _take_budget(self, ending: Ending | None) -> None:
+        """Goes on with the time that a node says is left, unless this coordinator's own clock is running."""
+        record = self.history.record
+        if self.run.budget and ending and not (record.budget and record.budget.as_of):
+            as_of = None if ending.seconds_left is None else Moment.now()
+            record.budget = BudgetState(self.run.budget, ending, as_of)
+            self._clock = record.budget.clock()
+            self.notes.save()
+
+    def start_clock(self) -> None:
+        """A budget counts from the moment that the stage first trains."""
+        state = self.history.record.budget
+        if state and not state.as_of:
+            state.follow(state.ending._replace(seconds_left=state.budget.seconds))
+            self._clock = state.clock()
+            self.notes.save()
 
     def _starts_alike(self, hello: p.Hello) -> bool:
         """A node's first weights are rounded to its precision."""
@@ -170,18 +187,19 @@ class Stage:
         assert turn.decision.schedule
         self.history.advance(turn)
         self.roll.advance(turn.decision.roster, turn.decision.schedule, admitted, now)
-        if ending := turn.decision.schedule.ending:
-            self.run.settings["ending"] = list(ending)
+        ending, budget = turn.decision.schedule.ending, self.history.record.budget
+        if ending and budget:
+            budget.follow(ending)
             if (self.run.decay_from or 0) > turn.step:  # the decay has yet to begin
                 self.run.decay_from = max(turn.step, ending.step - ending.decay_steps)
         self.notes.note_turn(turn)
 
     def _on_time(self, schedule: Schedule) -> Schedule:
-        if not (self._deadline and schedule.ending):
+        if not (self._clock and schedule.ending):
             return schedule
         turn = self.history.head  # no node can have passed the next round's turn of this fragment
         step, first_free = schedule.step_of(turn), schedule.step_of(turn + schedule.fragments + 1)
-        return replace(schedule, ending=self._deadline.ending(schedule.ending, step, time.time(), first_free))
+        return replace(schedule, ending=self._clock.ending(schedule.ending, step, first_free, Moment.now()))
 
     def _next_schedule(self) -> Schedule:
         progress, settings = self.roll.progress, self.run.settings

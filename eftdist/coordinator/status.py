@@ -87,6 +87,7 @@ def _run_status(hub: Hub) -> dict[str, Any]:
         "val_step": validation_step,
         "tokens_per_s": speed and speed * tokens_a_step,
         "last_tokens_per_s": (notes.latest.get("steps_per_s") or 0) * tokens_a_step or None,
+        "last_steps_per_s": notes.latest.get("steps_per_s"),
         "seconds_left": speed and (steps - step) / speed,
         "speedup": judge.speedup if speed else None,
         "advice": judge.advice if speed else None,

@@ -66,7 +66,8 @@ class Visitors:
         """Describes the run as of a snapshot, or else as it is now."""
         project, point = self._project, self._point(snapshot)
         record, story = project.records[point.stage], project.story(point.stage, point.step, point.by_member)
-        await connection.send(p.Described(record.run, record.name, point.step, point.tokens, story))
+        ending = record.budget.ending_now() if record.budget else None
+        await connection.send(p.Described(record.run, record.name, point.step, point.tokens, story, ending))
         files = self._ledger.blob(record.files).read_bytes() if record.files else msgspec.msgpack.encode({})
         for span in chunk_spans(len(files)):
             await connection.send(p.FilesChunk(span.start, len(files), files[span]))

@@ -8,7 +8,7 @@ import math
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,8 +18,8 @@ from torch import Tensor
 from eftdist.errors import BadInput, Failure
 from eftdist.parallel.groups import Meter
 from eftdist.reporter import Reporter
+from eftdist.rounds.budget import Ending
 from eftdist.rounds.catching_up import CatchingUp
-from eftdist.rounds.deadline import Ending
 from eftdist.rounds.events import Event, LastChance, NewWeights, Requests, StageOver, Untrained, Wait
 from eftdist.rounds.gloo_link import SharedWeightsDiffer
 from eftdist.rounds.link import Idle, Link, SharedRows
@@ -100,7 +100,7 @@ class Rounds:
 
     @ending.setter
     def ending(self, ending: Ending) -> None:
-        self.turns.follow(replace(self.turns.schedule, ending=ending))
+        self.turns.follow_ending(ending)
 
     @property
     def _final_step(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from eftdist.parallel.ownership import split
-from eftdist.rounds.deadline import Ending
+from eftdist.rounds.budget import Ending
 
 FRAGMENTS = 4
 SYNC_EVERY = 44  # steps, which is 0.026 bits a parameter a step

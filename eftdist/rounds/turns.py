@@ -11,6 +11,7 @@ from torch import Tensor
 from eftdist.parallel.codec import BLOCK
 from eftdist.parallel.offload import HostMemory
 from eftdist.parallel.ownership import length
+from eftdist.rounds.budget import Ending
 from eftdist.rounds.link import Link
 from eftdist.rounds.messages import Decision, Delivery, Message, Status, as_tensor, message_bytes, signs_in
 from eftdist.rounds.node import Node
@@ -125,6 +126,9 @@ class Turns:
 
     def follow(self, schedule: Schedule) -> None:
         self.schedule = schedule
+
+    def follow_ending(self, ending: Ending) -> None:
+        self.schedule = replace(self.schedule, ending=ending)
 
     def start_rounds_of(self, sync_every: int) -> None:
         self.schedule = replace(self.schedule, stretches=(Stretch(0, 0, sync_every),))

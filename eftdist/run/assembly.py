@@ -1,7 +1,6 @@
 """Puts together what trains a model on one rank: its engine, and its peers."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +15,8 @@ from eftdist.parallel.groups import Group
 from eftdist.parallel.measure import LinkSpeed, measure_link
 from eftdist.parallel.split import AUTO
 from eftdist.reporter import Reporter
+from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.costs import TCP_PAYLOAD, sync_every_for
-from eftdist.rounds.deadline import Ending
 from eftdist.rounds.events import Requests
 from eftdist.rounds.gloo_link import GlooLink
 from eftdist.rounds.link import Link
@@ -46,6 +45,7 @@ class Parts(NamedTuple):
     reporter: Reporter
     saved: Checkpoint | None = None
     sample: Batch | None = None  # one micro-batch, to time the passes with
+    budget: BudgetState | None = None
 
 
 def rank_state(engine: Engine, peers: Peers, folder: Path) -> dict[str, Tensor]:
@@ -63,7 +63,7 @@ def _load(saved: Checkpoint, load: Callable[[], None]) -> None:
 def make_node(parts: Parts, ranks_by_node: list[list[int]], index: int, nodes: int) -> tuple[Engine, Turns]:
     """Makes the engine and the turns of a node under `local`. `ranks_by_node` are those of this torch.distributed
     world, `index` is the node's number in the run, and `nodes` is how many the run expects."""
-    model, plan, world, accelerator, _, saved, _ = parts
+    model, plan, world, accelerator, saved = parts.model, parts.plan, parts.world, parts.accelerator, parts.saved
     s, own = plan.settings, next(node for node, ranks in enumerate(ranks_by_node) if world.rank in ranks)
     groups = [dist.new_group(ranks, timeout=STUCK_AFTER) for ranks in ranks_by_node]  # all ranks must make each
     engine = engine_class(s)(model, plan, world, accelerator, groups[own])
@@ -86,7 +86,8 @@ def make_node(parts: Parts, ranks_by_node: list[list[int]], index: int, nodes: i
 
     if saved:
         _load(saved, load)
-    turns.follow(replace(turns.schedule, ending=s.ending and Ending(*s.ending)))
+    if parts.budget:
+        turns.follow_ending(parts.budget.ending_now())
     return engine, turns
 
 
@@ -129,7 +130,7 @@ def _over_gloo(parts: Parts) -> tuple[Engine, Rounds]:
 
 def assemble(parts: Parts) -> tuple[Engine, Peers]:
     """For a run that is one torch.distributed world. `member.application` does this for a coordinator's node."""
-    model, plan, world, accelerator, _, saved, _ = parts
+    model, plan, world, accelerator, saved = parts.model, parts.plan, parts.world, parts.accelerator, parts.saved
     if not EXCHANGES[plan.settings.exchange].synchronous:
         return _over_gloo(parts)
     engine = engine_class(plan.settings)(model, plan, world, accelerator)

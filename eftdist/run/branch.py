@@ -1,6 +1,5 @@
 """`--branch-from`: a new run that goes on from a checkpoint, with its state and its place in the data."""
 
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from eftdist.data.tokenizer import Tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
 from eftdist.reporter import Reporter
+from eftdist.rounds.budget import Ending
 from eftdist.run.checkpoint.format import MANIFEST, newest_manifest, read_manifest, saved_steps, verify_own
 from eftdist.run.checkpoint.resume import Checkpoint, open_checkpoint
 from eftdist.run.checkpoint.run_folder import RunFolder, stored_values
@@ -25,7 +25,7 @@ from eftdist.run.config.overrides import (
     sources,
     without_auto,
 )
-from eftdist.run.config.schedule import as_it_ends, last_step_at_peak, learning_rate
+from eftdist.run.config.schedule import LrSchedule, as_it_ends, saved_budget
 from eftdist.run.config.settings import AUTO, ROUND_SETTINGS, Settings
 from eftdist.run.member import node_folder
 
@@ -49,7 +49,7 @@ def find_parent(path: str) -> Path:
 def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, reporter: Reporter) -> Values:
     """Makes a schedule over the branch's own steps. It starts at the parent's last rate, so the loss does not jump.
     One that goes on past a parent that has finished, or has nearly decayed, warms up to the parent's peak again."""
-    rate, warming = learning_rate(parent, step), max(0, parent.start_step + parent.warmup - step)
+    rate, warming = LrSchedule(parent).rate(step), max(0, parent.start_step + parent.warmup - step)
     warms_again = step >= parent.steps or (wanted.steps > parent.steps and rate < parent.lr / 4)
     peak = given.get("lr", parent.lr if warming or warms_again else rate)
     if peak != parent.lr and "lr" not in given:
@@ -92,7 +92,9 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
     if has_own_tokens or (stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists()):
         stored["tokenizer"] = str(folder)
     given = counted_on(given, stored, manifest["step"], is_relative=False)
-    return next_values(stored, manifest["step"], given, str(folder), reporter) | {"branch_from": str(folder)}
+    state = saved_budget(manifest)
+    ending = state.ending_now() if state else None
+    return next_values(stored, manifest["step"], ending, given, str(folder), reporter) | {"branch_from": str(folder)}
 
 
 def counted_on(given: Values, parent: Values, step: int, is_relative: bool) -> Values:
@@ -103,18 +105,36 @@ def counted_on(given: Values, parent: Values, step: int, is_relative: bool) -> V
     return merge(given, {"steps": step + as_settings(merge(parent, without_auto(given))).steps})
 
 
-def next_values(stored: Values, step: int, given: Values, parent_name: str, reporter: Reporter) -> Values:
-    """Gives the settings of a branch, or of a project's next stage, that goes on after a step of a stored run."""
-    left = round(stored["deadline"][0] - time.time()) if stored.get("deadline") else 0
-    stored, given = dict(as_it_ends(stored)), without_auto(given)
-    if left > 0 and not given.keys() & {"steps", "tokens", "budget"}:  # it still ends when its parent was to
-        given["budget"] = left
+def _stretched(values: Values, most_steps: int) -> Values:
+    """Lets a schedule run to `most_steps`, with the same share of its steps for the decay."""
+    s = as_settings(values)
+    if most_steps <= s.steps:
+        return values
+    values = values | {"steps": most_steps, "warmup": s.warmup}
+    if s.decay_steps:
+        first = s.start_step + s.warmup
+        values["decay_steps"] = s.decay_steps * (most_steps - first) // max(1, s.steps - first)
+    return values
+
+
+def next_values(
+    stored: Values, step: int, ending: Ending | None, given: Values, parent_name: str, reporter: Reporter
+) -> Values:
+    """Gives the settings of a branch, or of a project's next stage, that goes on after a step of a stored run.
+    `ending` is that run's, if it has a budget. Unless a new length is given, the branch gets the time that is left."""
+    most_steps, seconds_left = stored["steps"], 0
+    if ending:
+        seconds_left = round(stored["budget"] if ending.seconds_left is None else ending.seconds_left)
+    stored, given = dict(as_it_ends(stored, ending)), without_auto(given)
+    keeps_budget = seconds_left > 0 and not given.keys() & {"steps", "tokens", "budget"}
+    if keeps_budget:
+        given["budget"] = seconds_left
     parent, wanted = Settings(**stored), as_settings(merge(stored, given))
     if wanted.steps <= step:
         raise BadInput(
             f"{parent_name} is at step {step:,}, and --steps counts from the first run's start: give more than that"
         )
-    if any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
+    if keeps_budget or any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
         stored |= _new_schedule(parent, step, given, wanted, reporter)
     replaced: tuple[str, ...] = ()
     if wanted.exchange != parent.exchange:  # Muon's lead belongs to its β, and the others' to the exchange
@@ -126,8 +146,8 @@ def next_values(stored: Values, step: int, given: Values, parent_name: str, repo
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
     values = merge(inherited, given)
     if wanted.schedule == "wsd" and not given.keys() & {"eval_at", "budget"}:  # so that it can be extended in its turn
-        values["eval_at"] = sorted({*wanted.eval_at, last_step_at_peak(as_settings(values))})
-    return values
+        values["eval_at"] = sorted({*wanted.eval_at, LrSchedule(as_settings(values)).last_step_at_peak})
+    return _stretched(values, most_steps) if keeps_budget else values
 
 
 def origin(settings: Settings) -> dict[str, Any] | None:

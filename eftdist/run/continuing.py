@@ -64,7 +64,7 @@ def _optimizer_values(parent: Values, given: Values) -> Values:
         return {}
     if any(RULE_FILE.fullmatch(parent.get(name, "")) and name not in given for name in RULE_SETTINGS):
         return {}  # only the command line names code to run
-    left = ["schedule_start", "warmup", "decay_steps", "deadline", "ending"]  # these count the parent's steps
+    left = ["schedule_start", "warmup", "decay_steps"]  # these count the parent's steps
     left += ["min_lr"] * ("schedule" in given)
     left += ["lead"] * (parent["opt"] != "muon")  # Muon's belongs to its β, and the others' to the exchange
     names = [name for name in parent if FIELDS[name].metadata["group"] == "Optimizer" and name not in left]

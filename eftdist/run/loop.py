@@ -3,8 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NoReturn
 
@@ -12,13 +11,13 @@ from eftdist.data.mixture import Mixture
 from eftdist.errors import Diverged, Exit, Failure, gist
 from eftdist.launcher.rank import Rank
 from eftdist.models.batch import Batch
-from eftdist.rounds.deadline import Deadline, Ending
+from eftdist.rounds.budget import BudgetClock, Ending, Moment
 from eftdist.rounds.events import Event, Requests
 from eftdist.run.assembly import rank_state
 from eftdist.run.batches import Batcher, predicted_bytes, summed_loss
 from eftdist.run.checkpoint.format import saved_steps
 from eftdist.run.checkpoint.saver import SavedStep, Saver
-from eftdist.run.config.schedule import last_step_at_peak, learning_rate
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import Engine
 from eftdist.run.member.node_folder import NodeFolder
@@ -40,14 +39,14 @@ def train(trainer: "Trainer") -> Exit:
     leaves = False
     while trainer.step < trainer.last_step and not leaves:
         for step, batch in trainer.batches():
-            lr, logs = learning_rate(trainer.settings, step), trainer.logs(step)
+            lr, logs = trainer.schedule.rate(step), trainer.logs(step)
             trainer.recorder.before_step(logs)
             trainer.count(batch)
             peers.before_step(Requests(trainer.rank.wants_pause(), trainer.save_is_overdue()))
             loss = engine.step(batch, lr)
             outcome = trainer.follow(peers.after_step(loss, batch.tokens, batch.targets))
-            trainer.keep_time()
 
+            trainer.keep_time()
             if logs:
                 trainer.record(trainer.recorder.measure(step, lr, loss))
 
@@ -68,6 +67,7 @@ class Trainer:
     """Holds one rank's engine, data, metrics and saver, and decides when to log, validate and save."""
 
     settings: Settings
+    schedule: LrSchedule
     rank: Rank
     engine: Engine
     peers: Peers
@@ -81,14 +81,15 @@ class Trainer:
     lock: IO[str] | None  # held by the rank that keeps the run's folder on its disk
     saved_at: float  # by time.monotonic
     saved_step: int  # the last whose save began. Unlike the saver's, it is the same on every rank at every moment
-    deadline: Deadline | None  # under --budget, unless a coordinator keeps the time
+    clock: BudgetClock | None  # under --budget, unless a coordinator keeps the time
 
     @property
     def last_step(self) -> int:
-        return min(self.settings.final_step, self.settings.stop_at or self.settings.final_step)
+        return min(self.schedule.last_step, self.settings.stop_at or self.schedule.last_step)
 
     def begin(self) -> None:
-        self.keep_time()
+        if self.peers.ending:  # a coordinator may have moved the end while this node was away
+            self.schedule.follow(self.peers.ending, self.step)
         self.recorder.begin()
         if self.take_new_weights() and self.step < self.last_step:
             self.save_if_due(requested=True, leaves=False)  # so that this node's folder alone is enough to go on
@@ -101,17 +102,14 @@ class Trainer:
         return self.outcome
 
     def keep_time(self) -> None:
-        """Under --budget, takes the ending that the coordinator, or else the first rank, now foresees."""
-        s, step, ending = self.settings, self.step, self.peers.ending
+        """Under --budget, follows the ending that the coordinator, or else the first rank, now foresees."""
+        step, ending = self.step, self.peers.ending
         if not ending:
             return
-        if self.deadline and _due(step, _FORESEE_EVERY):
-            own = self.deadline.ending(ending, step, time.time(), first_free=step)
+        if self.clock and (step == 1 or _due(step, _FORESEE_EVERY)):
+            own = self.clock.ending(ending, step, step, Moment.now())
             ending = self.peers.ending = Ending(*self.rank.world.gather(own)[0])
-        s = replace(s, ending=list(ending))
-        if step and step == last_step_at_peak(s):  # a longer run can branch from this checkpoint
-            s = replace(s, eval_at=sorted({*s.eval_at, step}))
-        self.settings = self.saver.settings = self.recorder.settings = s
+        self.schedule.follow(ending, step)
 
     def take_new_weights(self) -> bool:
         """Moves on to the run's step, if this node has just caught up with it."""
@@ -127,7 +125,7 @@ class Trainer:
 
     @property
     def has_finished(self) -> bool:
-        return self.step == self.settings.final_step and not self.outcome.is_cut_short
+        return self.step == self.schedule.last_step and not self.outcome.is_cut_short
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         steps = range(self.step + 1, self.last_step + 1)
@@ -135,7 +133,7 @@ class Trainer:
         return self.batcher.steps(self.mixture, steps, s.batch_size, s.seed, lambda: self.peers.split)
 
     def validates(self, step: int) -> bool:
-        return step in (self.settings.final_step, *self.settings.eval_at) or _due(step, self.settings.eval_every)
+        return step in (self.schedule.last_step, *self.schedule.milestones) or _due(step, self.settings.eval_every)
 
     def logs(self, step: int) -> bool:
         return step == 1 or _due(step, self.settings.log_every) or self.validates(step)
@@ -180,7 +178,7 @@ class Trainer:
             line |= self.validate()
             self._watch_validation(step, line["val_loss"])
         self.recorder.write(line)
-        if step == self.settings.final_step and not math.isfinite(line.get("val_loss", 0)):
+        if step == self.schedule.last_step and not math.isfinite(line.get("val_loss", 0)):
             self._give_up(step, "the final validation loss is not finite")
 
     def _watch_validation(self, step: int, loss: float) -> None:
@@ -209,7 +207,7 @@ class Trainer:
         s, step = self.settings, self.step
         if leaves and not self.has_finished:
             self.peers.leave()  # before the save, which the other nodes need not wait for
-        due = leaves or requested or step in s.eval_at or _due(step, s.save_every)
+        due = leaves or requested or step in self.schedule.milestones or _due(step, s.save_every)
         # Reading the count waits for the device, so not on every step.
         skipping = self.peers.skipped()[1] if due or self.logs(step) or _due(step, DIVERGED_AFTER) else 0
         if skipping >= min(DIVERGED_AFTER, max(2, s.steps // 2)):
@@ -224,9 +222,7 @@ class Trainer:
 
     def _save(self, step: int, *, training_goes_on: bool) -> None:
         notes = self.peers.checkpoint_notes() | {"position": self.mixture.position(step), "origin": self.origin}
-        if self.settings.ending and self.lock:
-            with suppress(OSError):  # the saver names a full disk
-                self.recorder.folder.write_settings(self.settings)
+        notes |= self.schedule.checkpoint_notes()
         self.saver.write_shard(step, partial(rank_state, self.engine, self.peers))
         with self.peers.showing_result():
             saved = SavedStep(step, self.recorder.progress(), notes)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eftdist.launcher.world import World
 from eftdist.parallel.split import AUTO, Split, rebalanced, row_counts
-from eftdist.rounds.deadline import Ending
+from eftdist.rounds.budget import Ending
 from eftdist.rounds.events import Event, Requests
 from eftdist.rounds.rounds import Rounds
 from eftdist.run.engines.base import Engine
@@ -25,11 +25,11 @@ class EveryStep:
 
     can_save = True
     bytes_sent = 0  # beside the engine's
+    ending: Ending | None = None  # under --budget, as its clock last foresaw
 
     def __init__(self, engine: Engine, plan: Plan, world: World) -> None:
         self._engine, self._settings, self._world = engine, plan.settings, world
         self.split = Split(plan.shares or (1.0,) * world.size, world.rank, tuple(range(world.size)))
-        self.ending: Ending | None = plan.settings.ending and Ending(*plan.settings.ending)
         self._requests: Callable[[], list[float]] = list
         self._steps, self._busy, self._began = 0, 0.0, 0.0  # since the rows last moved; and this step's start
 

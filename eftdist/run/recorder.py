@@ -22,6 +22,7 @@ from eftdist.run.checkpoint.format import saved_steps
 from eftdist.run.checkpoint.metrics_log import MetricsLog, Record
 from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.config.paper import published
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.diagnostics import layer_diagnostics, snapshot
 from eftdist.run.engines.base import Engine, Sent
 from eftdist.run.job import Job
@@ -64,6 +65,7 @@ class Recorder:
         self,
         job: Job,
         plan: Plan,
+        schedule: LrSchedule,
         engine: Engine,
         peers: Peers,
         accelerator: Any,
@@ -73,7 +75,7 @@ class Recorder:
         progress: dict[str, Any],
     ) -> None:
         self._job, self._plan, self._engine, self._accelerator = job, plan, engine, accelerator
-        self.settings = job.settings
+        self.settings, self._schedule = job.settings, schedule
         self.folder, self._peers, self._reporter = job.folder, peers, reporter
         self._step, self._saved_step = step, max(saved_steps(job.folder.checkpoints), default=0)
         self._log = MetricsLog(job.folder.metrics_file, self._step, reporter) if writes else None
@@ -110,7 +112,9 @@ class Recorder:
             with self._harmless(str(self.folder.path / "files.json")):
                 write_json(self.folder.path / "files.json", self._job.files)
         self._summarize("running", self._step, {})
-        self._reporter.training(settings.final_step, estimates.rank_bytes(self._plan, estimates.dense_cost(self._plan)))
+        self._reporter.training(
+            self._schedule.last_step, estimates.rank_bytes(self._plan, estimates.dense_cost(self._plan))
+        )
         self._start_line()
 
     def _start_line(self) -> None:
@@ -169,7 +173,7 @@ class Recorder:
         record |= {"tokens_per_s": speed, "step_seconds": seconds / self._steps, "skipped": peers.skipped()[0]}
         record |= {"wait_seconds": all_waiting / len(peers.split.pool) / self._steps}
         record |= {"wire_bytes": sum(sent) // self._steps, "link_bytes": sent.between_nodes // self._steps}
-        record |= {"steps": self.settings.final_step} if self.settings.budget else {}
+        record |= {"steps": self._schedule.last_step} if self.settings.budget else {}
         record |= {"mfu": speed * plan.model.flops_per_token / (peak * plan.ranks)} if peak else {}
         record |= {"layers": layer_diagnostics(engine, self._weights_before)} if self._weights_before else {}
         return record | {"memory_bytes": peak_memory(engine.device)} | peers.metrics()
@@ -188,7 +192,7 @@ class Recorder:
             with self._harmless("the tracker"):
                 self._accelerator.log(_flattened(record), step=record["step"])
         self._reporter.logged(record)
-        if record["step"] in (*self.settings.eval_at, self.settings.final_step):
+        if record["step"] in (*self._schedule.milestones, self._schedule.last_step):
             self._show_losses()
             self._summarize("running", record["step"], {})
         self._advise()
@@ -207,7 +211,7 @@ class Recorder:
         self._clock = time.perf_counter()
 
     def _marks(self) -> list[Record]:
-        steps = (*self.settings.eval_at, self.settings.final_step)
+        steps = (*self._schedule.milestones, self._schedule.last_step)
         return [record for record in self._records if record["step"] in steps and "val_loss" in record]
 
     def _show_losses(self) -> None:
@@ -257,13 +261,13 @@ class Recorder:
         job, plan, last = self._job, self._plan, self._records[-1] if self._records else {}
         losses = {str(mark["step"]): {"loss": mark["loss"], "val_loss": mark["val_loss"]} for mark in self._marks()}
         summary = {"status": status, "step": step, "val_loss": last.get("val_loss"), "losses": losses}
-        summary |= {"steps": self.settings.final_step, "val_bits_per_byte": last.get("val_bits_per_byte")}
+        summary |= {"steps": self._schedule.last_step, "val_bits_per_byte": last.get("val_bits_per_byte")}
         summary |= {"published": self._published, "parameters": plan.model.parameters, **self._totals}
         summary |= {name: self._typical(name) for name in ("tokens_per_s", "step_seconds", "wait_seconds", "mfu")}
         summary |= {name: self._typical(name) for name in ("wire_bytes", "link_bytes")}
         summary |= {"skipped": last.get("skipped", 0), "saved_step": self._saved_step}
         summary |= {"peak_memory_bytes": peak_memory(self._engine.device), "save_seconds": save_timing}
-        summary |= {"epochs": job.mixture.epochs(self.settings.final_step)}
+        summary |= {"epochs": job.mixture.epochs(self._schedule.last_step)}
         summary |= {"micro_batch_size": plan.micro_batch, "compiled": plan.compiled}
         versions = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate")}
         versions |= {"eftdist": eftdist.__version__, "python": platform.python_version()}

@@ -21,16 +21,17 @@ from eftdist.launcher.world import World
 from eftdist.models.shapes import model_label
 from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
-from eftdist.rounds.deadline import Deadline
+from eftdist.rounds.budget import Moment
 from eftdist.rounds.rounds import Rounds
 from eftdist.run.assembly import Parts, assemble
 from eftdist.run.batches import Batcher
 from eftdist.run.branch import parent_checkpoint
-from eftdist.run.checkpoint.format import newest_manifest
+from eftdist.run.checkpoint.format import newest_manifest, read_manifest
 from eftdist.run.checkpoint.resume import Checkpoint, Wanted, checkpoint_in_shared_folder, find_checkpoint
 from eftdist.run.checkpoint.saver import Saver
 from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.config.identity import differences
+from eftdist.run.config.schedule import LrSchedule, saved_budget
 from eftdist.run.config.settings import AUTO, Measured, Settings
 from eftdist.run.engines.kinds import engine_class
 from eftdist.run.job import Job
@@ -42,7 +43,7 @@ from eftdist.run.plan.plan import Plan
 from eftdist.run.recorder import Recorder
 from eftdist.run.waiting import StepOutcome
 from eftdist.storage import lock_folder
-from eftdist.units import counted, show_bytes, show_count
+from eftdist.units import counted, show_bytes, show_count, show_duration
 
 if TYPE_CHECKING:
     from eftdist.run.member.application import Application
@@ -171,12 +172,9 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
     sources = job.mixture.ingredients
     reuse = _reuse(sources[0]) if len(sources) == 1 else f"from {len(sources)} sources"
     reporter.note(
-        f"{counted(s.steps, 'planned step' if s.budget else 'step')} of {s.batch_size} × {s.seq_len} tokens ({reuse}), "
+        f"{'At most ' if s.budget else ''}{counted(s.steps, 'step')} of {s.batch_size} × {s.seq_len} tokens ({reuse}), "
         f"{counted(plan.micro_batch, 'row')} a pass, {estimates.compiling(plan)}."
     )
-    if s.budget:
-        end = time.strftime("%a %d %b at %H:%M", time.localtime(s.deadline[0]))
-        reporter.note(f"It ends on {end}. The real steps follow its speed; past the planned ones, rows come again.")
     if savings := fitting.describe_savings(plan):
         reporter.note(savings)
     for source, step in zip(sources, job.mixture.runs_out(), strict=True):
@@ -186,6 +184,21 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
             reporter.warn(f"{source.name} runs out: from step {step:,} on, its rows have been trained on before")
     if s.compile and not plan.compiled:
         reporter.warn("--compile needs a C++ compiler and Python's headers (and Triton, on a GPU) on every node")
+
+
+def _schedule(job: Job, saved: Checkpoint | None) -> LrSchedule:
+    """A run that resumes goes on with its checkpoint's schedule. A branch has one of its own."""
+    if saved and str(saved.folder) != job.settings.branch_from:
+        return LrSchedule(job.settings, saved_budget(read_manifest(saved.folder)))
+    return LrSchedule(job.settings)
+
+
+def _describe_budget(seconds_left: float, reporter: Reporter) -> None:
+    if seconds_left <= 0:
+        reporter.note("The budget's time is up, so the run only finishes its decay.")
+        return
+    end = time.strftime("%a %d %b at %H:%M", time.localtime(time.time() + seconds_left))
+    reporter.note(f"The run ends in {show_duration(seconds_left)} at the latest, on {end}. Its steps follow its speed.")
 
 
 def _warn_of_disk(job: Job, plan: Plan, reporter: Reporter) -> None:
@@ -237,7 +250,8 @@ def start(job: Job, rank: Rank, application: "Application | None" = None) -> Tra
     lockstep, within_documents = engine_class(s).lockstep, bool(s.document_attention)
     batcher = Batcher(world.rank, world.size, plan.micro_batch, job.machine.gpus > 0, lockstep, within_documents)
     rows = job.mixture.of_step(s.steps, s.batch_size, s.seed)[: plan.micro_batch * world.size]
-    parts = Parts(model, plan, world, accelerator, reporter, saved, batcher.batch(job.mixture, rows))
+    schedule = _schedule(job, saved)
+    parts = Parts(model, plan, world, accelerator, reporter, saved, batcher.batch(job.mixture, rows), schedule.state)
     peers: Peers
     if application:
         engine, peers, new_weights = application.join(job, rank, parts, bool(saved) or not _lacks_first_weights(s))
@@ -250,21 +264,28 @@ def start(job: Job, rank: Rank, application: "Application | None" = None) -> Tra
     step, progress = (saved.step, saved.progress) if saved else (0, {})
     if writes:
         job.folder.write_settings(s)
-    saver = Saver(s, job.identity, world, partial(job.model.write, side_files=job.side_files) if writes else None)
+    write_model = partial(job.model.write, side_files=job.side_files) if writes else None
+    clock = None
+    if schedule.state and not application:
+        clock, peers.ending = schedule.state.clock(), schedule.state.ending
+        _describe_budget(clock.seconds_left(Moment.now()), reporter)
+    elif peers.ending:
+        _describe_budget(peers.ending.seconds_left or s.budget or 0, reporter)
     return Trainer(
         s,
+        schedule,
         rank,
         engine,
         peers,
         batcher,
         job.mixture,
         job.origin,
-        Recorder(job, plan, engine, peers, accelerator, reporter, writes, step, progress),
-        saver,
+        Recorder(job, plan, schedule, engine, peers, accelerator, reporter, writes, step, progress),
+        Saver(s, schedule, job.identity, world, write_model),
         outcome=StepOutcome(new_weights=new_weights),
         step=step,
         lock=lock,
         saved_at=time.monotonic(),
         saved_step=step if saved and saved.folder.parent == job.folder.checkpoints else 0,
-        deadline=Deadline(*s.deadline) if s.budget and not application else None,
+        clock=clock,
     )

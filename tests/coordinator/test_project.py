@@ -196,6 +196,7 @@ def test_a_budget_ends_all_boxes_at_one_step_and_the_next_stage_can_have_its_own
     assert all(line["lr"] > 0.009 for line in cli.metrics("home0") if 5 < line["step"] <= kept)
 
     homes.highest_step = 0
-    assert "ends in 5 s" in owner(homes, "change --budget 5s")
+    assert "back from step" in owner(homes, "change --budget 1h --dry-run")
+    assert "ends in 1 s" in owner(homes, "change --budget 1s")
     until_done(homes, second, 2)
-    assert homes.status()["step"] > kept
+    assert homes.status()["step"] > status["step"]

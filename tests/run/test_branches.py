@@ -170,6 +170,6 @@ def test_a_branch_with_longer_rows_goes_on_past_its_parents_text(cli):
 
 def test_a_longer_branch_keeps_its_parents_share_of_decay():
     parent = {"steps": 100, "warmup": 2, "lr": 0.01, "schedule": "wsd", "decay_steps": 50}
-    assert next_values(parent, 50, {"steps": 200}, "parent", Reporter())["decay_steps"] == 100
-    assert next_values(parent, 20, {"lr": 0.005}, "parent", Reporter())["decay_steps"] == 50
-    assert next_values(parent, 70, {"steps": 110}, "parent", Reporter())["decay_steps"] == 40
+    assert next_values(parent, 50, None, {"steps": 200}, "parent", Reporter())["decay_steps"] == 100
+    assert next_values(parent, 20, None, {"lr": 0.005}, "parent", Reporter())["decay_steps"] == 50
+    assert next_values(parent, 70, None, {"steps": 110}, "parent", Reporter())["decay_steps"] == 40

@@ -1,5 +1,7 @@
 """`--budget`. Whether a run ends on time is tested on a simulated clock."""
 
+import json
+import time
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,26 +10,30 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eftdist.rounds.deadline import Deadline, Ending
-from eftdist.run.checkpoint.format import saved_steps
+from eftdist.rounds.budget import Budget, BudgetClock, Ending, Moment
+from eftdist.run.checkpoint.format import newest_manifest, saved_steps
 from eftdist.run.config.overrides import Overrides
-from eftdist.run.config.schedule import as_it_ends, learning_rate
+from eftdist.run.config.schedule import LrSchedule, as_it_ends, saved_budget
 from eftdist.run.config.settings import Settings
 
 BUDGET = 1000.0
-PLANNED = Settings(steps=6000, warmup=120, lr=1.0, schedule="wsd", decay_steps=3000, min_lr=0.0)
+PLANNED = Settings(steps=20_000, budget=BUDGET, warmup=120, lr=1.0, schedule="wsd", decay_steps=10_000, min_lr=0.0)
 
 
-def simulate(step_seconds, lead=0, planned=PLANNED):
+def simulate(step_seconds, lead=0, planned=PLANNED, time_of_day=lambda now: now, earliest_end=0):
     """Returns the time and the rate of each step. `lead` is how many steps ahead an ending is fixed."""
-    deadline, ending = Deadline(BUDGET, BUDGET / 2), Ending(planned.steps, planned.decay_steps)
+    schedule = LrSchedule(planned)
+    clock = BudgetClock(Budget(BUDGET, BUDGET / 2, schedule.state.ending, earliest_end))
+    clock.start(Moment("boot", 0.0, time_of_day(0.0)))
     step, now, curve = 0, 0.0, []
-    while step < ending.step:
+    while step < schedule.last_step:
         step, now = step + 1, now + step_seconds(step, now)
-        curve.append((now, learning_rate(replace(planned, ending=ending), step)))
+        curve.append((now, schedule.rate(step)))
         if step % 4 == 0:
-            before, ending = ending, deadline.ending(ending, step, now, step + lead)
-            assert ending == before or min(ending.step, before.step) > step + lead
+            before = schedule.state.ending
+            ending = clock.ending(before, step, step + lead, Moment("boot", now, time_of_day(now)))
+            assert ending[:2] == before[:2] or min(ending.step, before.step) > step + lead
+            schedule.follow(ending, step)
     return curve
 
 
@@ -54,22 +60,59 @@ def test_a_run_far_slower_than_planned_decays_within_its_warm_up():
     assert curve[-1] == (pytest.approx(BUDGET, rel=0.01), 0)
 
 
+@pytest.mark.parametrize("jump", [-7200, 7200])
+def test_a_jump_of_the_time_of_day_does_not_move_the_end(jump):
+    jumping = simulate(lambda step, now: 0.5, time_of_day=lambda now: now + jump * (now > 300))
+    assert jumping == simulate(lambda step, now: 0.5)
+
+
+def test_the_time_of_day_counts_only_across_a_reboot():
+    clock = BudgetClock(Budget(BUDGET, 1.0, None), seconds_left=600, as_of=Moment("first", 50, 10_000))
+    assert clock.seconds_left(Moment("first", 150, 0)) == 500
+    assert clock.seconds_left(Moment("second", 5, 10_200)) == 400
+    assert clock.seconds_left(Moment("second", 5, 0)) == 600
+
+
+def test_a_run_that_reaches_its_steps_early_ends_there_with_its_whole_decay():
+    planned = replace(PLANNED, steps=1000, decay_steps=500)
+    plain = LrSchedule(replace(planned, budget=None))
+    curve = simulate(lambda step, now: 0.25, planned=planned)
+    assert [rate for _, rate in curve] == pytest.approx([plain.rate(step) for step in range(1, 1001)])
+
+
+def test_a_run_that_went_back_ends_late_rather_than_with_fewer_steps_than_it_had():
+    curve = simulate(lambda step, now: 1.0, earliest_end=1500)
+    assert len(curve) == 1500 and curve[-1][1] == 0
+
+
 def test_a_branch_sees_the_schedule_that_the_run_really_had():
-    stored = {"steps": 6000, "warmup": 120, "lr": 1.0, "schedule": "wsd", "budget": 9.0, "ending": [4100, 2000]}
-    plain, real = Settings(**as_it_ends(stored)), Settings(**stored)
-    assert plain.budget is None and all(learning_rate(plain, n) == learning_rate(real, n) for n in range(1, 4101))
+    stored, ending = {"steps": 6000, "warmup": 120, "lr": 1.0, "schedule": "wsd", "budget": 9.0}, Ending(4100, 2000)
+    plain, real = LrSchedule(Settings(**as_it_ends(stored, ending))), LrSchedule(Settings(**stored))
+    real.follow(ending, 1)
+    assert plain.state is None and all(plain.rate(n) == real.rate(n) for n in range(1, 4101))
 
 
-def test_a_budget_run_pauses_resumes_with_its_deadline_and_can_be_made_longer(cli):
-    line = "pretrain --config micro.yaml --budget 6s --steps 100k --warmup 5 --schedule wsd --nproc 2"
+def test_a_checkpoint_keeps_the_schedule_and_one_of_format_4_keeps_its_deadline():
+    schedule = LrSchedule(PLANNED)
+    schedule.follow(Ending(900, 400, 250.0), 500)
+    assert saved_budget(json.loads(json.dumps(schedule.checkpoint_notes()))) == schedule.state
+    old = saved_budget({"settings": {"deadline": [time.time() + 600, 50], "ending": [900, 400]}})
+    assert old.ending_now() == (900, 400, pytest.approx(600, abs=5))
+
+
+def test_a_budget_run_pauses_resumes_with_the_time_that_is_left_and_can_be_made_longer(cli):
+    line = "pretrain --config micro.yaml --budget 4s --steps 100k --warmup 5 --schedule wsd --nproc 2"
     line += " --out run --resume"
     cli(f"{line} --stop-at 3")
-    deadline = yaml.safe_load((cli.folder / "run/config.yaml").read_text())["deadline"]
+    asked = yaml.safe_load((cli.folder / "run/config.yaml").read_text())
+    paused = saved_budget(newest_manifest(cli.folder / "run/checkpoints"))
     cli(line)
-    stored, summary = yaml.safe_load((cli.folder / "run/config.yaml").read_text()), cli.summary("run")
-    assert stored["deadline"] == deadline and summary["status"] == "done"
+    ended, summary = saved_budget(newest_manifest(cli.folder / "run/checkpoints")), cli.summary("run")
+    assert yaml.safe_load((cli.folder / "run/config.yaml").read_text()) == asked and summary["status"] == "done"
+    assert ended.ending_now().seconds_left == pytest.approx(paused.ending_now().seconds_left, abs=0.5)
     end = summary["step"]
-    assert end == stored["ending"][0] < 100_000
+    assert end == ended.ending.step < 100_000
+    assert f"{end:,} of {end:,}" in (cli.folder / "run/model/README.md").read_text()
     assert cli.metrics("run")[-1]["lr"] == pytest.approx(0.001)
     before_the_decay = max(line["step"] for line in cli.metrics("run") if line["lr"] == 0.01)
     assert before_the_decay in saved_steps(cli.folder / "run/checkpoints")

@@ -12,7 +12,7 @@ from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.overrides import Overrides, read_config
 from eftdist.run.config.paper import published
-from eftdist.run.config.schedule import learning_rate
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import parse
 from eftdist.run.job import configure, default_out
 from eftdist.run.plan import estimates, fitting
@@ -145,7 +145,7 @@ def test_published_losses_come_only_with_the_papers_recipe():
 )
 def test_schedules(schedule, rates):
     settings = settle(steps=100, lr=1, schedule=schedule)
-    assert [learning_rate(settings, step) for step in (1, 10, 55, 100)] == pytest.approx(rates)
+    assert [LrSchedule(settings).rate(step) for step in (1, 10, 55, 100)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_schedules(schedule, rates):
 )
 def test_the_end_and_the_length_of_the_decay(flags, rates):
     settings = settle(steps=100, lr=1, **flags)
-    assert [learning_rate(settings, step) for step in (10, 55, 90, 100)] == pytest.approx(rates)
+    assert [LrSchedule(settings).rate(step) for step in (10, 55, 90, 100)] == pytest.approx(rates)
 
 
 def test_a_timeout_is_in_seconds_unless_it_says_otherwise():
@@ -191,8 +191,8 @@ def test_the_modern_recipe_sizes_its_batch_alike_on_every_node(gpus, nodes, rows
     overrides = Overrides.read("modern", parse({"nodes": nodes, "tokens": rows * 2048 * 1000}))
     settings = configure(overrides, replace(CARD, gpus=gpus), max(gpus, 1) * nodes, Reporter())
     assert (settings.batch_size, settings.steps, settings.opt, settings.pack) == (rows, 1000, "muon", True)
-    assert learning_rate(settings, settings.eval_at[0]) == pytest.approx(settings.lr)
-    assert learning_rate(settings, settings.eval_at[0] + 1) < 0.999 * settings.lr
+    assert LrSchedule(settings).rate(settings.eval_at[0]) == pytest.approx(settings.lr)
+    assert LrSchedule(settings).rate(settings.eval_at[0] + 1) < 0.999 * settings.lr
 
 
 def test_a_recipes_tokenizer_yields_to_a_trained_models():

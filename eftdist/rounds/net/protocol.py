@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from eftdist.rounds.budget import Budget, Ending
 from eftdist.rounds.messages import Decision, Seat
 from eftdist.rounds.schedule import Schedule
 
@@ -76,6 +77,7 @@ class Run(Struct):
     data_position: dict[str, Any] | None = None  # at the run's first step
     decay_from: Count | None = None  # the last step at the peak rate, if the schedule holds that
     tokens_a_target: Amount = 1.0  # messages count the tokens that are predicted
+    budget: Budget | None = None
 
     def is_same(self, other: "Run") -> bool:
         """Files and corpora count by their fingerprints. Decisions carry the outer loop's settings, and precision is
@@ -355,6 +357,7 @@ class Described(_Message):
     step: Count
     tokens: Count
     story: dict[str, Any]  # for the model's card
+    ending: Ending | None  # under a budget
 
 
 class Answer(_Message):

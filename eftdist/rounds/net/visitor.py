@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from eftdist.errors import BadInput, Failure
+from eftdist.rounds.budget import Ending
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import CONNECTION_ERRORS, Connection, WrongSecret, connect, explain
 from eftdist.rounds.net.invite import Invite
@@ -30,6 +31,11 @@ class Description(NamedTuple):
     tokens: int  # trained on up to that step
     files: dict[str, bytes]  # the model's config and tokenizer
     story: dict[str, Any]  # for the model's card
+    ending: Ending | None  # under a budget
+
+    @property
+    def last_step(self) -> int:
+        return self.ending.step if self.ending else self.run.settings["steps"]
 
 
 async def _expect(connection: Connection, kind: type[Answer]) -> Answer:
@@ -62,7 +68,15 @@ async def _read_description(connection: Connection) -> Description:
         packed.extend(chunk.data)
         if len(packed) >= chunk.size:
             files = msgspec.msgpack.decode(packed, type=dict[str, bytes])
-            return Description(described.run, described.stage, described.step, described.tokens, files, described.story)
+            return Description(
+                described.run,
+                described.stage,
+                described.step,
+                described.tokens,
+                files,
+                described.story,
+                described.ending,
+            )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.format import MANIFEST, MODEL_FILES, OPTIONAL_FILES, PARTIAL, find_weights, read_manifest
 from eftdist.run.checkpoint.model_card import CARD, write_card
 from eftdist.run.checkpoint.run_folder import RunFolder, stored_values
+from eftdist.run.config.schedule import as_checkpoint_ends
 from eftdist.storage import require_unused, write_json
 
 
@@ -23,6 +24,7 @@ def _add_card(source: Path, draft: Path) -> None:
     elif (source / MANIFEST).is_file():
         manifest = read_manifest(source)
         if settings := stored_values(manifest.get("settings"), source) or (run and run.stored_settings()):
+            settings = as_checkpoint_ends(settings, manifest)
             write_card(draft, settings, manifest["step"], manifest["progress"]["tokens"], run.metrics() if run else [])
     elif run:
         run.write_card(draft)

@@ -10,7 +10,6 @@ import eftdist
 from eftdist.data.hub import C4, NAME
 from eftdist.data.tokenizer import T5
 from eftdist.models.shapes import find_model, model_label
-from eftdist.run.config.schedule import as_it_ends
 from eftdist.storage import write_text
 
 CARD = "README.md"
@@ -89,9 +88,8 @@ def write_card(
     metrics: list[dict[str, Any]],
     story: dict[str, Any] | None = None,
 ) -> None:
-    """`settings` are the run's stored ones, and `step` and `tokens` are how far it had come with these weights.
+    """`settings` are the run's as it ends, and `step` and `tokens` are how far it had come with these weights.
     `story` is what a coordinator says of the whole project."""
-    settings = as_it_ends(settings)
     if story:
         first, data = story["stages"][0], [str(name) for stage in story["stages"] for name in stage["data"]]
         settings = settings | {"tokenizer": str(first["tokenizer_name"] or settings.get("tokenizer", "/"))}

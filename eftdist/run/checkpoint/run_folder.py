@@ -14,6 +14,7 @@ from eftdist.errors import BadInput
 from eftdist.run.checkpoint.format import newest_manifest, saved_steps
 from eftdist.run.checkpoint.metrics_log import Record, read_metrics
 from eftdist.run.checkpoint.model_card import CARD, write_card
+from eftdist.run.config.schedule import as_checkpoint_ends
 from eftdist.run.config.settings import FREE, MATH, Settings, names_where, parse
 from eftdist.storage import NewerFormat, read_versioned, write_json, write_text
 
@@ -130,6 +131,7 @@ class RunFolder:
     def write_card(self, folder: Path, story: dict[str, Any] | None = None) -> None:
         """Writes the card of the run's final model into `folder`."""
         if settings := self.stored_settings():
+            settings = as_checkpoint_ends(settings, newest_manifest(self.checkpoints))
             write_card(folder, settings, self.summary()["step"], self.summary()["tokens"], self.metrics(), story)
 
     def scores(self) -> list[TaskScore]:

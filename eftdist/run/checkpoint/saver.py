@@ -18,6 +18,7 @@ from eftdist.launcher.world import World
 from eftdist.run.checkpoint.format import PARTIAL, saved_steps, shard_file, step_folder, write_manifest
 from eftdist.run.checkpoint.run_folder import RunFolder, stored_form
 from eftdist.run.config.identity import Identity
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import Settings
 from eftdist.storage import file_digest, sync
 from eftdist.tensor_files import Tensors, save_tensors
@@ -46,10 +47,12 @@ def discard(folder: Path) -> None:
 
 
 class Saver:
-    def __init__(self, settings: Settings, identity: Identity, world: World, write_model: WriteModel | None) -> None:
+    def __init__(
+        self, settings: Settings, schedule: LrSchedule, identity: Identity, world: World, write_model: WriteModel | None
+    ) -> None:
         """Only the rank that manages the run's folder on its disk is given `write_model`."""
         self.settings, self._identity, self._rank, self._write_model = settings, identity, world.rank, write_model
-        self._folder = RunFolder(Path(settings.out))
+        self._folder, self._schedule = RunFolder(Path(settings.out)), schedule
         self._nodes = [world.node_of(rank) for rank in range(world.size)]
         self._gather = world.store_gather("save").gather
         self._thread = ThreadPoolExecutor(1)
@@ -128,7 +131,7 @@ class Saver:
         return trouble and f"the checkpoint of step {saved.step} was not saved: {trouble}. Earlier ones are kept."
 
     def _prune(self) -> None:
-        saved, kept = saved_steps(self._folder.checkpoints), set(self.settings.eval_at)
+        saved, kept = saved_steps(self._folder.checkpoints), self._schedule.milestones
         if (good := self.last_good_step) is not None:
             kept.add(max((step for step in saved if step <= good), default=min(saved)))
         for step, folder in list(saved.items())[: -self.settings.keep]:

@@ -99,8 +99,6 @@ class Overrides:
     def read(cls, config: str | None, flags: Values) -> Self:
         """`flags` are parsed, and win over the file."""
         from_file = read_config(config) if config else {}
-        # Another run's config.yaml holds the time at which that run was to end.
-        from_file = {name: value for name, value in from_file.items() if name not in ("deadline", "ending")}
         refuse_code_from_files(from_file, flags)
         if config and not Path(config).is_file():
             from_file = _beside_flags(from_file, flags)

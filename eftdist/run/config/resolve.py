@@ -1,7 +1,6 @@
 """Makes a run's settings from the values that were given: fills in each default, and checks each combination."""
 
 import math
-import time
 from dataclasses import replace
 
 from eftdist.config_files import shipped
@@ -18,7 +17,7 @@ from eftdist.run.config.exchanges import EXCHANGES, choose_exchange
 from eftdist.run.config.overrides import Values, as_settings, auto_batch_size, sources, with_prepared
 from eftdist.run.config.paper import default_lr
 from eftdist.run.config.rule_files import load_rule
-from eftdist.run.config.schedule import decay_steps, last_step_at_peak
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import AUTO, ROUND_SETTINGS, Recipe, Settings, flag
 
 
@@ -129,14 +128,6 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
     )
 
 
-def _with_deadline(s: Settings) -> Settings:
-    """The decay gets the share of the time that it has of the planned steps."""
-    if not s.budget or s.deadline:
-        return s
-    decay, steps = max(1, decay_steps(s)), s.steps - s.start_step
-    return replace(s, deadline=[round(time.time() + s.budget, 1), s.budget * decay / steps], ending=[s.steps, decay])
-
-
 def choose_precision(asked: str, machine: Machine) -> str:
     if machine.gpus and asked not in ("fp32", AUTO) and not machine.bf16:
         raise BadInput(f"the {machine.name} has no bf16; use --precision fp32")
@@ -163,9 +154,8 @@ def resolve(values: Values, machine: Machine, ranks: int, reporter: Reporter) ->
     mix = [float(weight) for weight in weights] if len(weights) > 1 else None
     settings = replace(settings, mix=mix, document_attention=settings.document_attention or None)
     settings = _with_slow_momentum(_with_rest(replace(settings, warmup=warmup, precision=precision)))
-    settings = _with_deadline(settings)
     if settings.schedule == "wsd" and not settings.budget and "eval_at" not in values:  # a longer run branches there
-        settings = replace(settings, eval_at=sorted({*settings.eval_at, last_step_at_peak(settings)} - {0}))
+        settings = replace(settings, eval_at=sorted({*settings.eval_at, LrSchedule(settings).last_step_at_peak} - {0}))
     settings = _with_rounds(_with_rules(settings, ranks, reporter), ranks)
     if (settings.min_lr or 0) > settings.lr:
         raise BadInput(f"--min-lr {settings.min_lr:g} is above the peak rate, {settings.lr:g}")

@@ -16,6 +16,7 @@ MAX_TIMEOUT_DAYS = 20  # poll() takes 2³¹ milliseconds at most
 UNLISTED = ""  # the help of a setting that a run writes into config.yaml for itself
 AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
+_STATE_OF_FORMAT_4 = ("deadline", "ending")  # in its stored settings. `BudgetState.of_format_4` reads them
 RULE_SETTINGS = ("opt", "rest_opt")
 ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta", "fragments", "follow_link")
 DATA_SETTINGS = (
@@ -151,15 +152,6 @@ def _step_and_rate(value: Any) -> list[float]:
     return [_count(0)(items[0]), _not_negative(items[1])]
 
 
-def _pair(parser: Parser) -> Parser:
-    def parse(value: Any) -> list[Any]:
-        if len(items := _items(value)) != 2:
-            raise ValueError("two numbers")
-        return list(map(parser, items))
-
-    return parse
-
-
 def _items(value: Any) -> list[Any]:
     """Gives the items of a list, or of text that separates them with commas."""
     return [item for item in (value if isinstance(value, list | tuple) else str(value).split(",")) if str(item).strip()]
@@ -234,7 +226,7 @@ class Recipe:
     opt: str = _main("eftom", _opt, MATH, "NAME", "The optimizer: eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, rowadam, adabelief, lion, muon, or FILE.py:NAME.")
     data: Any = _main("c4", _sources, FREE, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
     steps: int = _main(30_000, _count(1), MATH, "N", "The number of optimizer steps.")
-    budget: float | None = _main(None, _budget, MATH, "TIME", "End after this long, such as 48h: the steps and the decay follow the measured speed. With no --model, it picks the size too.")
+    budget: float | None = _main(None, _budget, MATH, "TIME", "End after this long, such as 48h: the steps and the decay follow the measured speed, up to --steps. With no --model, it picks the size too.")
     batch_size: int = _main(16, _or_auto(_count(1, 2**20)), MATH, "ROWS|auto", "The global batch: rows in one step, over all GPUs and nodes. auto follows their number.")
     seq_len: int = _main(256, _count(2, MAX_SEQ_LEN), MATH, "N", "The sequence length: tokens in each row of a batch.")
     lr: float = _main(None, _positive(parse_number), MATH, "X", "The peak learning rate; by default it follows the model and the optimizer.")
@@ -279,8 +271,6 @@ class Recipe:
     min_lr: float | None = _optimizer(None, _not_negative, MATH, "X", "The learning rate at the last step; a tenth of --lr by default.")
     decay_steps: int | None = _optimizer(None, _or_percent(_count(1)), MATH, "STEPS|N%", "Hold the peak learning rate, and decay only over this many last steps, or this share of those after the warm-up.")
     schedule_start: Any = _optimizer(None, _step_and_rate, MATH, "STEP,X", UNLISTED)  # where a branch's own schedule begins
-    deadline: Any = _optimizer(None, _pair(_not_negative), FREE, "", UNLISTED)  # under --budget: the end by time.time, and the decay's seconds
-    ending: Any = _optimizer(None, _pair(_count(1)), FREE, "", UNLISTED)  # under --budget: the last step and the decay's steps, as now foreseen
     warmup: int = _optimizer(None, _or_percent(_count(0)), MATH, "STEPS|N%", "Steps of linear warm-up; a tenth of the steps by default.")
 
     eval_at: Any = _record((5_000, 10_000, 20_000, 30_000), _marks, FREE, "STEPS", "Validate, and keep a checkpoint, at these steps.")
@@ -307,11 +297,6 @@ class Recipe:
     def start_step(self) -> int:
         """The step after which the schedule begins: 0, unless a branch has a schedule of its own."""
         return self.schedule_start[0] if self.schedule_start else 0
-
-    @property
-    def final_step(self) -> int:
-        """Under --budget, `steps` only says how many rows are prepared."""
-        return self.ending[0] if self.ending else self.steps
 
 
 @dataclass(frozen=True)
@@ -396,6 +381,8 @@ def parse(texts: dict[Any, Any], source: str = "") -> dict[str, Any]:
     values: dict[str, Any] = {}
     prefix = source and source + ": "
     for key, value in texts.items():
+        if source and key in _STATE_OF_FORMAT_4:
+            continue
         name = setting_name(key, source)
         if name in values:
             raise BadInput(f"{prefix}{name} is given twice")

@@ -19,7 +19,7 @@ from eftdist.run.assembly import Parts, fit_rounds, make_node, time_a_row
 from eftdist.run.checkpoint.format import read_manifest
 from eftdist.run.checkpoint.resume import Checkpoint, open_checkpoint
 from eftdist.run.config.overrides import Values
-from eftdist.run.config.schedule import as_it_ends
+from eftdist.run.config.schedule import LrSchedule, saved_budget
 from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.engines.base import Engine
 from eftdist.run.job import Job
@@ -39,7 +39,8 @@ def _nodes_that_may_be_ahead(job: Job, rank: Rank, saved: Checkpoint | None) -> 
     membership = manifest.get("membership", {})
     if str(saved.folder) != s.branch_from:
         return membership.get("known", expected)
-    final_step = as_it_ends(manifest.get("settings") or manifest["identity"])["steps"]
+    budget = saved_budget(manifest)
+    final_step = budget.ending.step if budget else manifest["identity"]["steps"]
     if len(membership.get("roster", ())) > len(expected) and saved.step < final_step:
         rank.reporter.warn(f"other nodes were still training when {saved.folder} was saved, and may hold later steps")
     return expected
@@ -76,7 +77,10 @@ class Application:
         if not s.sync_every:  # this only proposes a length. The run takes the longest that any node proposes
             fitted_to = fit_rounds(turns, plan, speed, 1, row_seconds)
 
-        run, link = describe_run(job, parts.model, engine, turns, self.shared_files), Link()
+        run, link = (
+            describe_run(job, parts.model, engine, turns, LrSchedule(s, parts.budget), self.shared_files),
+            Link(),
+        )
         known_nodes = _nodes_that_may_be_ahead(job, rank, saved)
         if turns.node.leads:
             hello = p.Hello(

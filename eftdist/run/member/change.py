@@ -23,7 +23,7 @@ from eftdist.run import branch
 from eftdist.run.config.identity import by_content, identity_settings
 from eftdist.run.config.overrides import SPARE_ROWS, Values, as_settings, merge
 from eftdist.run.config.resolve import resolve
-from eftdist.run.config.schedule import as_it_ends, decay_steps
+from eftdist.run.config.schedule import LrSchedule, as_it_ends
 from eftdist.run.config.settings import RECIPE, Settings, flag
 from eftdist.run.job import Job, make_job, planned_model
 from eftdist.run.member import join, shared_data
@@ -35,7 +35,6 @@ _ANY_MACHINE = Machine(0, "CPU", 2**40, False, 1, None)
 # Beside what every branch keeps: these decide how the coordinator stores the weights, or only matter at the start.
 FIXED = ("tokenizer", "fork_from", "branch_from", "exchange", "fragments", "shapes", "init")
 _NEW_DATA = {"data", "val_data", "chat_template"}
-_OF_A_BUDGET = ("budget", "deadline", "ending")
 _STEPS_CHECKED = 8  # whose rows are prepared here, to see that new data can be read
 
 
@@ -45,11 +44,16 @@ def _parent_values(run: p.Run, given: Values) -> Values:
     return values | ({"val_data": LOCAL_FILES} if run.settings.get("has_val_data") else {})
 
 
-def _planned_for_budget(given: Values, status: dict[str, Any]) -> Values:
-    """Says how many rows a stage under --budget should prepare, from the project's last measured speed."""
-    if not status.get("last_tokens_per_s"):
-        raise BadInput("the coordinator has not measured the run's speed yet, so give --tokens +N beside --budget")
-    return given | {"tokens": math.ceil(SPARE_ROWS * given["budget"] * status["last_tokens_per_s"])}
+def _tokens_in(seconds: float, now: Description, status: dict[str, Any]) -> float:
+    """Returns how many tokens, with padding, the project trains on in this time, at its last measured speed."""
+    return seconds * (status["last_steps_per_s"] or 0) * now.run.settings["batch_size"] * now.run.settings["seq_len"]
+
+
+def _planned_for_budget(given: Values, now: Description, status: dict[str, Any]) -> Values:
+    """Gives a stage under --budget its greatest length."""
+    if not (tokens := _tokens_in(given["budget"], now, status)):
+        raise BadInput("The coordinator has not measured the run's speed yet. Give --tokens +N beside --budget.")
+    return given | {"tokens": math.ceil(SPARE_ROWS * tokens)}
 
 
 def _data_position(start: Description) -> dict[str, Any]:
@@ -67,6 +71,7 @@ def _data_position(start: Description) -> dict[str, Any]:
 class _Change:
     given: Values
     is_relative: bool
+    earliest_end: int  # under a budget, the stage goes on to this step even if that makes it late
     job: Job | None = None  # where the data is new
     shared_files: list[p.SharedFile] | None = None
     files: str | None = None
@@ -75,9 +80,9 @@ class _Change:
         """Returns the settings before and after."""
         parent = _parent_values(start.run, self.given)
         given = branch.counted_on(self.given, parent, start.step, self.is_relative)
-        values = branch.next_values(parent, start.step, given, "the run", reporter)
+        values = branch.next_values(parent, start.step, start.ending, given, "the run", reporter)
         after = resolve(values | {"invite": "any", "min_nodes": 1}, _ANY_MACHINE, 1, reporter)
-        before = resolve(as_it_ends(parent) | {"invite": "any"}, _ANY_MACHINE, 1, Reporter())
+        before = resolve(as_it_ends(parent, start.ending) | {"invite": "any"}, _ANY_MACHINE, 1, Reporter())
         branch.check_kept(identity_settings(before), identity_settings(after))
         if bool(after.outer_beta) != bool(before.outer_beta):
             raise BadInput("a project keeps outer momentum, or keeps none, so --outer-beta cannot become 0 or leave it")
@@ -108,23 +113,31 @@ class _Change:
         settings = shared_settings(after) | kept | {"is_branch": True}
         identity = identity_settings(after) | {"start": origin["start"]}
         run = p.Run(settings, identity, origin, corpus, parent.parameters, parent.blocks, None, shared_files)
+        if state := LrSchedule(after).state:
+            run.budget = replace(state.budget, earliest_end=self.earliest_end)
         return p.NextStage(run, self.files)
 
 
 def _step_to_go_on_from(now: Description, status: dict[str, Any], given: Values, is_relative: bool) -> int | None:
-    """A longer run on the same data goes on from before the decay, as if that had been its length all along."""
-    parent = as_it_ends(_parent_values(now.run, given))
-    steps = as_settings(merge(parent, branch.counted_on(given, parent, now.step, is_relative))).steps
+    """A longer run on the same data goes on from before the decay, as if that had been its length all along.
+    Under a budget it does so only if taking those steps again leaves most of the time for new steps."""
+    parent = as_it_ends(_parent_values(now.run, given), now.ending)
+    wanted = as_settings(merge(parent, branch.counted_on(given, parent, now.step, is_relative)))
     kept = [x["step"] for x in status["snapshots"] if (x["stage"], x["kind"]) == (now.stage.number, "before the decay")]
-    return kept[-1] if kept and steps > status["steps"] and not given.keys() & _NEW_DATA else None
+    if not kept or wanted.steps <= now.last_step or given.keys() & _NEW_DATA:
+        return None
+    repeated_tokens = (now.step - kept[-1]) * wanted.batch_size * wanted.seq_len
+    if "budget" in given and 2 * repeated_tokens > _tokens_in(given["budget"], now, status):
+        return None
+    return kept[-1]
 
 
 def _with_its_decay(s: Settings) -> Settings:
-    return replace(s, decay_steps=decay_steps(s)) if s.schedule == "wsd" and not s.budget else s
+    return replace(s, decay_steps=LrSchedule(s).decay_steps) if s.schedule == "wsd" and not s.budget else s
 
 
 def _show(before: Settings, after: Settings, start: Description, now: Description, reporter: Reporter) -> None:
-    unlisted = ("schedule_start", "eval_at", "reading", "commits", "tokens", "tokenizer", "from_recipe", *_OF_A_BUDGET)
+    unlisted = ("schedule_start", "eval_at", "reading", "commits", "tokens", "tokenizer", "from_recipe", "budget")
     before, after = (_with_its_decay(each) for each in (before, after))
     pairs = {flag(name): (getattr(before, name), getattr(after, name)) for name in RECIPE if name not in unlisted}
     rows = [[name, *("–" if x is None else str(x) for x in pair)] for name, pair in pairs.items() if pair[0] != pair[1]]
@@ -148,13 +161,15 @@ def change(
     visitor.ask(owner, p.Ask("rights"))
     now, status = visitor.describe(owner), visitor.status(owner)
     if "budget" in given and not given.keys() & {"steps", "tokens"}:
-        given, is_relative = _planned_for_budget(given, status), True
+        given, is_relative = _planned_for_budget(given, now, status), True
+    earliest_end = 0
     if from_step is None:
+        earliest_end = now.step + 1
         from_step = _step_to_go_on_from(now, status, given, is_relative)
         if from_step is not None and is_relative:  # the steps are added to the run's, wherever it then goes on from
             given, is_relative = branch.counted_on(given, _parent_values(now.run, given), now.step, True), False
     start = now if from_step is None else visitor.describe(owner, from_step)
-    plan = _Change(given, is_relative)
+    plan = _Change(given, is_relative, earliest_end)
     before, after = plan.settings(start, reporter)
     with tempfile.TemporaryDirectory() as scratch:
         if given.keys() & _NEW_DATA:

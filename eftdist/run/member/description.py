@@ -12,7 +12,7 @@ from eftdist.run.checkpoint.model_card import public_name
 from eftdist.run.checkpoint.run_folder import stored_form
 from eftdist.run.config.identity import Identity, differences
 from eftdist.run.config.overrides import sources
-from eftdist.run.config.schedule import last_step_at_peak
+from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import RECIPE, RULE_FILE, RULE_SETTINGS, Settings
 from eftdist.run.engines.base import Engine
 from eftdist.run.job import Job
@@ -106,7 +106,9 @@ def _first_weights(job: Job, turns: Turns) -> FirstWeights | None:
     return FirstWeights(checksums, seed=s.seed, std=job.model.config.initializer_range, init=s.init)
 
 
-def describe_run(job: Job, model: Any, engine: Engine, turns: Turns, shared_files: list[SharedFile]) -> Run:
+def describe_run(
+    job: Job, model: Any, engine: Engine, turns: Turns, schedule: LrSchedule, shared_files: list[SharedFile]
+) -> Run:
     """Every rank must call it."""
     s, mixture, first_step = job.settings, job.mixture, job.origin["position"]["step"] if job.origin else 0
     rows = mixture.of_step(s.steps, s.batch_size, s.seed)
@@ -121,8 +123,9 @@ def describe_run(job: Job, model: Any, engine: Engine, turns: Turns, shared_file
         _first_weights(job, turns),
         shared_files,
         mixture.position(first_step),
-        last_step_at_peak(s) if s.schedule == "wsd" or s.decay_steps else None,
+        schedule.last_step_at_peak if schedule.holds_peak else None,
         int(mixture.spans(rows)[1].sum()) / max(1, int(mixture.predicted(rows).sum())),
+        schedule.state.budget if schedule.state else None,
     )
 
 

@@ -17,6 +17,7 @@ from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.visitor import Description
 from eftdist.run.checkpoint.format import PARTIAL
 from eftdist.run.checkpoint.model_card import write_card
+from eftdist.run.config.schedule import as_it_ends
 from eftdist.run.member.join import checked_files, checked_settings
 from eftdist.storage import require_unused
 
@@ -33,7 +34,9 @@ def _write_model(description: Description, shared: Path, folder: Path) -> None:
     for each in description.run.parameters:
         weights[each.name].copy_(flat[each.first_block * BLOCK :][: math.prod(each.shape)].view(each.shape))
     spec.write(folder, weights, {name: content for name, content in files.items() if name != "config.json"})
-    write_card(folder, values, description.step, description.tokens, [], description.story)
+    write_card(
+        folder, as_it_ends(values, description.ending), description.step, description.tokens, [], description.story
+    )
 
 
 def fetch_model(invite: Invite, out: Path, step: int | None, reporter: Reporter) -> Description:

@@ -74,7 +74,7 @@ def settings_of_the_run(invite: Invite, given: Values, s: Settings) -> Values:
         *ROUND_SETTINGS,
         "reading",
         "commits",
-        *(("model", "steps", "deadline", "ending") if s.budget and theirs.get("budget") else ()),
+        *(("model", "steps") if s.budget and theirs.get("budget") else ()),
         *(name for name in ("beta", "lead") if name not in given and theirs.get("opt") == s.opt),
     ]
     return parse({name: theirs.get(name) for name in names}, "the run's settings")

@@ -76,7 +76,7 @@ def rounds_advice(plan: Plan, record: dict[str, Any]) -> str | None:
     why = f"Every node repeats the optimizer's update, which takes {update:.0%} of its time."
     losses[f"{why} That share would fall in {larger_batch}."] = update / 2
 
-    rounds = s.final_step // record["sync_every"]
+    rounds = record.get("steps", s.steps) // record["sync_every"]
     if rounds < _ENOUGH_ROUNDS:
         remedy = "A longer run has more" if s.follow_link else "A lower --sync-every gives a new run more"
         losses[f"The run has only {rounds} rounds, so the nodes drift apart. {remedy}."] = 10 / (10 + rounds)
