@@ -8,10 +8,11 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from eftdist.launcher.placement import Placement
 from eftdist.launcher.rendezvous import meet
 from eftdist.launcher.watchdog import Watchdog
 from eftdist.launcher.world import World
+from eftdist.optim.fusion import CompileWarning
 from eftdist.reporter import Reporter
 
 _LINGER = 2.5  # seconds that rank 0 keeps the store up after a failure, for the other nodes to read the cause
@@ -88,6 +90,19 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {gist(error)}"
 
 
+def _report_compile_warnings(reporter: Reporter) -> None:
+    """Shows a compiler's failure as one of the run's own warnings. Python would print it over the live view."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if category is CompileWarning:
+            reporter.warn(str(message))
+        else:
+            show_others(message, category, *where)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
 def run_rank(
     launch: Launch,
     local_rank: int,
@@ -98,6 +113,7 @@ def run_rank(
     """Runs one rank's work and ends the process, without waiting on collectives that a lost rank left hanging."""
     placement, reporter = launch.placement, Reporter() if local_rank else reporter
     leaving = threading.Lock()
+    _report_compile_warnings(reporter)
 
     def lost(verdict: str) -> ExitStatus:
         return ExitStatus(Exit.FAILED, verdict, Evidence.VERDICT)

@@ -7,12 +7,15 @@ import shutil
 import sys
 import sysconfig
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.dlpack import to_dlpack
+
+from eftdist.errors import gist
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,15 +33,35 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and CPU_HAS_BF16
 
 
+class CompileWarning(RuntimeWarning):
+    """torch.compile has failed on a function, which runs eagerly from then on."""
+
+
+def why_cannot_compile(device: torch.device) -> str | None:
+    """Says what torch.compile lacks for this device, and how to get it. Returns None if nothing is missing."""
+    if device.type not in ("cpu", "cuda"):
+        return f"eftdist does not compile for {device.type} devices"
+    compiler = os.environ.get("CXX", "g++")
+    if device.type == "cuda":
+        if torch.cuda.get_device_capability(device) < (7, 0):
+            return "Triton does not support GPUs older than compute capability 7.0"
+        if not importlib.util.find_spec("triton"):
+            return "Triton is missing. A CUDA build of torch installs it"
+        compiler = os.environ.get("CC", "gcc")
+    packages = {}  # by what is missing
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        packages["Python's headers"] = f"python{sysconfig.get_python_version()}-dev"
+    if not shutil.which(compiler):
+        packages[compiler] = "build-essential"
+    if not packages:
+        return None
+    install = f"sudo apt install {' '.join(packages.values())}"
+    return f"torch.compile needs {' and '.join(packages)}. On Ubuntu or Debian, run `{install}`"
+
+
 @functools.cache
 def can_compile(device: torch.device) -> bool:
-    """Inductor needs Python's headers; and a C++ compiler for a CPU, or Triton and a C compiler for a GPU."""
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return False
-    if device.type == "cuda":
-        triton = importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc"))
-        return bool(triton) and torch.cuda.get_device_capability(device) >= (7, 0)
-    return device.type == "cpu" and shutil.which(os.environ.get("CXX", "g++")) is not None
+    return why_cannot_compile(device) is None
 
 
 def _any_length(argument: Any) -> Any:
@@ -52,9 +75,31 @@ def _any_length(argument: Any) -> Any:
 
 
 def own_compilation(function: Function, mode: str | None = None) -> Function:
-    """Compiles a copy of the function's code, since torch gives up after a few compilations of one code object."""
+    """Compiles a copy of the function's code, since torch gives up after a few compilations of one code object.
+    If the compiler fails, the function runs eagerly from then on, with a `CompileWarning`."""
+    from torch._dynamo.exc import TorchDynamoException  # late, since importing the compiler takes seconds
+    from torch._functorch import config
+
     own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
-    return cast(Function, torch.compile(own, dynamic=False, mode=mode))
+    # Otherwise the backward pass would be compiled later, where its failure could not be caught.
+    with_backward = config.patch(force_non_lazy_backward_lowering=True)
+    compiled = with_backward(torch.compile(own, dynamic=False, mode=mode))
+    has_failed = False
+
+    def call(*arguments: Any) -> Any:
+        nonlocal has_failed
+        if not has_failed:
+            try:
+                return compiled(*arguments)
+            except TorchDynamoException as error:
+                if "out of memory" in str(error):  # the eager function would need more
+                    raise
+                has_failed = True
+                message = f"torch.compile failed on {function.__name__}, which will run uncompiled: {gist(error)}"
+                warnings.warn(message, CompileWarning, stacklevel=2)
+        return function(*arguments)
+
+    return cast(Function, call)
 
 
 @functools.cache

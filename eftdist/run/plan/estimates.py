@@ -81,7 +81,8 @@ def host_bytes(plan: Plan) -> float:
 
 def host_fits(plan: Plan) -> bool:
     """An imagined machine's host memory is not known, and is taken to suffice."""
-    return not host_bytes(plan) > plan.machine.host_memory > 0
+    host_memory = plan.machine.host_memory
+    return host_memory is None or host_bytes(plan) <= host_memory
 
 
 def mapped_bytes(plan: Plan) -> float:
@@ -94,13 +95,22 @@ def checkpoint_bytes(plan: Plan) -> float:
     return plan.model.parameters * plan.weight_bytes + plan.local_ranks * cost(plan).saved
 
 
+def should_compile(plan: Plan) -> bool:
+    """Returns whether the user has asked to compile, or else whether the run is long enough to repay compiling."""
+    if plan.settings.compile is not None:
+        return plan.settings.compile
+    return plan.model.flops_per_token * plan.tokens / plan.ranks >= _COMPILE_FROM_FLOPS[plan.device_type]
+
+
 def wants_compiling(plan: Plan) -> bool:
-    repays = plan.model.flops_per_token * plan.tokens / plan.ranks >= _COMPILE_FROM_FLOPS[plan.device_type]
-    return repays if plan.settings.compile is None else plan.settings.compile
+    """Returns this node's vote: the run should compile, and this machine can."""
+    return should_compile(plan) and not plan.machine.why_cannot_compile
 
 
 def compiling(plan: Plan) -> str:
-    return "not compiled" if not plan.compiled else "compiled" if plan.model.fast else "only the update compiled"
+    if not plan.compiled:
+        return "not compiled"
+    return "compiled" if plan.model.fast else "only the update compiled"
 
 
 def cpu_seconds(plan: Plan) -> float:

@@ -112,6 +112,8 @@ def warn_of_limits(plan: Plan, reporter: Reporter) -> None:
     if not machine.gpus:
         expected = f" On this CPU the whole run takes roughly {show_duration(max(1, estimates.cpu_seconds(plan)))}."
         reporter.warn("no GPU was found." + ("" if s.budget else expected))
+    if machine.why_cannot_compile and estimates.should_compile(plan):
+        reporter.warn(f"this run will be slower, since it cannot be compiled: {machine.why_cannot_compile}.")
     if plan.local_ranks > machine.gpus > 0:
         reporter.warn(f"{plan.local_ranks} ranks will share {counted(machine.gpus, 'GPU')}, over gloo")
     if not estimates.fits(plan):
@@ -122,7 +124,7 @@ def warn_of_limits(plan: Plan, reporter: Reporter) -> None:
         remedy = (
             " --offload-dir keeps offloaded state in files." if plan.offload != "none" and not s.offload_dir else ""
         )
-        need, has = show_bytes(estimates.host_bytes(plan)), show_bytes(machine.host_memory)
+        need, has = show_bytes(estimates.host_bytes(plan)), show_bytes(machine.host_memory or 0)
         reporter.warn(f"this node needs about {need} of host memory, and has {has}.{remedy}")
     if s.offload_dir and not estimates.mapped_bytes(plan):
         reporter.note("--offload-dir is not used, since no state needs to go there.")

@@ -7,6 +7,7 @@ import platform
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,7 @@ from eftdist.launcher.supervisor import run_node
 from eftdist.launcher.world import World
 from eftdist.models.shapes import padded_vocabulary
 from eftdist.models.spec import model_spec
-from eftdist.optim.fusion import can_compile
+from eftdist.optim.fusion import CompileWarning
 from eftdist.reporter import Reporter
 from eftdist.run.config.overrides import Overrides
 from eftdist.run.config.resolve import resolve
@@ -68,10 +69,11 @@ def _agreed(plan: Plan, world: World) -> tuple[Plan, str | None]:
     own |= {flag("precision"): plan.settings.precision}
     first, *others = world.gather(own)
     for rank, other in enumerate(others, 1):
-        for name in (name for name in own if other[name] != first[name]):
-            raise BadInput(f"{name} is {other[name]} on {world.name(rank)}, and {first[name]} on node 0")
-    lacking = None if can_compile(torch.device(plan.device_type)) else "a node has no compiler"
-    why_not = next(filter(None, world.gather("--no-compile" if plan.settings.compile is False else lacking)), None)
+        for name in own:
+            if other[name] != first[name]:
+                raise BadInput(f"{name} is {other[name]} on {world.name(rank)}, and {first[name]} on node 0")
+    own_reason = "--no-compile" if plan.settings.compile is False else plan.machine.why_cannot_compile
+    why_not = next(filter(None, world.gather(own_reason)), None)
     plan = replace(plan, nodes=world.nodes, ranks=world.size, compiled=not why_not)
     return fitted(plan), why_not
 
@@ -106,6 +108,7 @@ def _finding(check: Check, world: World) -> dict[str, Any]:
 
 def _examine(plan: Plan, show: Callable[[Report], None], journal: Path | None, rank: Rank) -> Exit:
     """`journal` keeps the report as it would stand if the check under way ended this process."""
+    warnings.simplefilter("error", CompileWarning)  # a check of a compiled path must not pass by running eagerly
     world, speaks = rank.world, rank.world.local_rank == 0
     plan, not_compiled = _agreed(plan, world)
     nodes = world.gather(_about(plan.machine))
