@@ -17,20 +17,11 @@ from eftdist.units import counted, show_count
 
 
 def _dry_run(overrides: Any, flags: dict[str, Any], config: str | None, gpu: str | None, as_json: bool) -> None:
-    from eftdist.run.plan import fitting
-    from eftdist.tools.planner import dry_run, forecast
+    from eftdist.tools.planner.dry_run import dry_run
 
-    view = StderrReporter() if as_json else View()
-    plans = dry_run.plan_nodes(overrides, gpu, view)
-    can_forecast = gpu or (plans[0].settings.link and plans[0].machine.peak(plans[0].settings.precision))
-    comparison = dry_run.compare_exchanges(plans, flags, config) if can_forecast else None
-    dry_run.show_plan(plans, view)
-    for plan in forecast.distinct(plans):
-        fitting.warn_of_limits(plan, view)
+    result = dry_run(overrides, flags, config, gpu, StderrReporter() if as_json else View(), as_json=as_json)
     if as_json:
-        print(json.dumps(dry_run.as_json(plans, comparison), indent=2))
-    elif comparison:
-        dry_run.show_comparison(comparison, view)
+        print(json.dumps(result, indent=2))
 
 
 @with_settings()

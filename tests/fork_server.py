@@ -54,7 +54,6 @@ def fill_caches():
     importlib.metadata.version = functools.cache(importlib.metadata.version)
     for name in ("torch", "transformers", "accelerate"):
         importlib.metadata.version(name)
-    hardware.core_flops = functools.cache(hardware.core_flops)
     hardware.core_flops()
     find_source("builtin", None, "text", Reporter())
     model_spec("llama-9m", 384, 48)  # transformers sets much up for the first model that it builds

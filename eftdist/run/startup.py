@@ -19,7 +19,6 @@ from eftdist.launcher.placement import check_batch_fits
 from eftdist.launcher.rank import Rank
 from eftdist.launcher.world import World
 from eftdist.models.shapes import model_label
-from eftdist.optim.fusion import can_compile
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import Moment
 from eftdist.rounds.rounds import Rounds
@@ -96,7 +95,7 @@ def _plan(job: Job, world: World, is_member: bool) -> Plan:
     plan = Plan(job.settings, job.machine, job.model, world.nodes, world.size, world.local_ranks, shares=shares)
     if is_member:  # this node is a world of its own, and takes those that are expected to be like it
         plan = replace(plan, nodes=job.settings.nodes or 1, ranks=(job.settings.nodes or 1) * world.size, shares=None)
-    compiled = all(world.gather(estimates.wants_compiling(plan) and can_compile(torch.device(plan.device_type))))
+    compiled = all(world.gather(estimates.wants_compiling(plan)))
     return fitting.fitted_together(replace(plan, compiled=compiled), world)
 
 
@@ -182,8 +181,8 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
             reporter.note(f"{source.name} gives {source.share:.0%} of the rows ({_reuse(source)}).")
         if step and job.origin:
             reporter.warn(f"{source.name} runs out: from step {step:,} on, its rows have been trained on before")
-    if s.compile and not plan.compiled:
-        reporter.warn("--compile needs a C++ compiler and Python's headers (and Triton, on a GPU) on every node")
+    if estimates.wants_compiling(plan) and not plan.compiled:
+        reporter.warn("this run is not compiled, since another node lacks a compiler or has --no-compile")
 
 
 def _schedule(job: Job, saved: Checkpoint | None) -> LrSchedule:

@@ -14,7 +14,6 @@ from eftdist.launcher.placement import Placement
 from eftdist.launcher.rendezvous import Rendezvous, StoreAddress
 from eftdist.launcher.world import World
 
-
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
 

@@ -1,29 +1,12 @@
 """`--dry-run` for machines that are not at hand."""
 
-import json
-import shlex
-
 import pytest
 
-from eftdist.cli.main import run
 from eftdist.rounds.costs import TCP_PAYLOAD, relayed_rate
 from eftdist.units import LinkRates
 from tests.harness import free_port
 
 LONG_ROWS = "--seq-len 2048 --batch-size 128 --exchange local --link 20mbit/300mbit"
-
-
-@pytest.fixture
-def plan(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eftdist.processes.make_output_lossy", lambda: None)
-
-    def plan(flags, expect=0):
-        assert (run(shlex.split(f"pretrain --data builtin --tokenizer t5 --dry-run --json {flags}")) or 0) == expect
-        printed = capsys.readouterr()
-        return printed.err if expect else json.loads(printed.out)
-
-    return plan
 
 
 def under(exchange, found):
@@ -102,9 +85,9 @@ def test_a_list_of_gpus_that_makes_no_sense_is_refused(plan, flags, error):
 
 @pytest.mark.slow
 def test_the_suggested_command_trains(cli):
-    line = "pretrain --config tiny.yaml --steps 30k --stop-at 2 --batch-size 256 --precision fp32 --no-compile"
+    line = "pretrain --config tiny.yaml --steps 30k --stop-at 2 --batch-size 256 --seq-len 128 --no-compile"
     meeting = f"--master-addr 127.0.0.1 --master-port {free_port()}"
-    output = cli(f"{line} --gpu 3090,4090 --link 20mbit/300mbit {meeting} --dry-run")
+    output = cli(f"{line} --gpu gtx1660,rtx2060 --link 2mbit/30mbit {meeting} --dry-run")
     coordinate, start, join = (x.removeprefix("eftdist ") for x in output.splitlines() if x.startswith("eftdist "))
     cli.start(coordinate).until_output("Listening")
     (cli.folder / "invite").write_text((cli.folder / "hub/invite").read_text())

@@ -222,9 +222,9 @@ def test_a_plan_offers_no_command_that_cannot_run(cli):
     output = cli("pretrain --model llama-7b --dry-run --gpu rtx3090 --nodes 2 --link 1gbit")
     assert "None of these fits" in output and "Run this" not in output
     local = "--exchange local --sync-every 20 --outer-lr 0.9"
-    command = cli(f"pretrain --model llama-350m --batch-size 128 --dry-run --gpu t4 --nodes 2 --link 1gbit {local}")
-    command = command.splitlines()[-1]
-    assert "--exchange onebit" in command and cli(command.removeprefix("eftdist ") + " --dry-run")
+    output = cli(f"pretrain --model llama-350m --batch-size 128 --dry-run --gpu t4 --nodes 2 --link 1gbit {local}")
+    command = next(line for line in output.splitlines() if line.startswith("eftdist pretrain"))
+    assert "--sync-every 20" in command and cli(command.removeprefix("eftdist ") + " --dry-run")
 
 
 def test_a_dry_run_tells_the_bytes_within_and_between_nodes_apart(cli):

@@ -5,14 +5,11 @@ import statistics
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from eftdist.errors import BadInput
 from eftdist.rounds.schedule import SYNC_EVERY
 from eftdist.tools.experiments.grid import flag_axes, points
 from eftdist.tools.experiments.sweep_columns import columns
-from eftdist.tools.planner import forecast
 from eftdist.tools.report.report import report
 from tests.harness import REPOSITORY, needs_namespaces
 from tests.tools.report.conftest import Heard, write_run
@@ -130,11 +127,6 @@ def test_eval_and_generate(cli):
 
     theirs = pipeline("text-generation", str(cli.folder / "exported"))("The ", max_new_tokens=9, do_sample=False)
     assert cli("generate run --prompt 'The ' --max-new-tokens 9 --temperature 0") == theirs[0]["generated_text"] + "\n"
-
-
-@given(st.floats(0, 100), st.floats(0, 100))
-def test_the_link_is_inferred_by_inverting_the_model_of_waiting(transfer, compute):
-    assert forecast.transfer_behind(forecast.waiting(transfer, compute), compute) == pytest.approx(transfer)
 
 
 def test_a_shaped_link_that_cannot_be_made_says_what_it_needs(cli):

@@ -28,9 +28,6 @@ from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import TURN_BYTES, UPDATE_BYTES, Engine, Footprint, Sent
 from eftdist.run.plan.plan import Plan
 
-# Below about this many activations a micro-batch, a GPU finishes a block's kernels faster than the host launches them.
-_LAUNCH_BOUND_BELOW = 2**24
-
 
 def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:
     """Each group has a `peak` learning rate. They are in the order of the forward pass, which lets buckets leave during
@@ -91,9 +88,7 @@ class ShardedEngine(Engine):
     def __init__(self, model: Any, plan: Plan, world: World, accelerator: Any, node_group: Any = None) -> None:
         super().__init__(model, plan, world, accelerator, node_group)
         s = plan.settings
-        activations = plan.micro_batch * s.seq_len * plan.model.hidden_size
-        alone = model.device.type == "cuda" and plan.ranks == 1 and not plan.recompute
-        cuda_graphs = plan.compiled and alone and activations < _LAUNCH_BOUND_BELOW
+        cuda_graphs = plan.cuda_graphs
         self._loss = plan.model.loss(model, compiled=plan.compiled, recompute=plan.recompute, cuda_graphs=cuda_graphs)
         self.optimizer = ShardedOptimizer(
             parameter_groups(model, plan),

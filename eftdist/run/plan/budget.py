@@ -1,80 +1,132 @@
-"""What `--budget` decides before a run starts: the model's size, and how many rows to prepare."""
+"""What `--budget` decides before a run starts: the model's size, and the number of steps to expect."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from eftdist.config_files import shipped
 from eftdist.errors import BadInput
 from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
-from eftdist.run.config.exchanges import EXCHANGES
-from eftdist.run.config.overrides import SPARE_ROWS, Values
-from eftdist.run.plan import estimates
-from eftdist.run.plan.plan import Plan
-from eftdist.units import show_count, show_duration
+from eftdist.run.config.overrides import Values
+from eftdist.run.plan import estimates, speed
+from eftdist.run.plan.plan import Plan, distinct
+from eftdist.units import LinkRates, show_count, show_duration
 
-MakePlans = Callable[[Values], list[Plan]]  # gives one for each node
+MakePlans = Callable[[Values], list[Plan]]  # gives a plan for each node
+Measure = Callable[[Plan], float]  # gives this machine's real speed over its estimated speed
+
 _ANY_LENGTH = 2**30  # steps
+_MODEL_SETTINGS = {"model", "fork_from", "branch_from"}  # each of them fixes the model
+_LENGTH_SETTINGS = {"steps", "tokens"}
+# The Chinchilla law assumes fresh text, and would give a small corpus the largest model that has time to read it.
+_LEAST_TOKENS_A_PARAMETER = 20
 
 
-def _speeds(plans: list[Plan]) -> list[float]:
-    by_machine = {plan.machine: plan for plan in plans}  # there may be thousands of one kind
-    speeds = {machine: estimates.tokens_per_second(plan) for machine, plan in by_machine.items()}
-    return [speeds[plan.machine] for plan in plans]
+class _Candidate(NamedTuple):
+    """What one model would get done within the budget."""
+
+    name: str  # as a value of --model
+    plans: list[Plan]
+    tokens: float
+
+    @property
+    def parameters(self) -> int:
+        return self.plans[0].model.parameters
+
+    @property
+    def label(self) -> str:
+        return model_label(self.plans[0].settings.model)
+
+    def expected_loss(self) -> float:
+        """Follows the Chinchilla law, as Besiroglu et al. (2024) fitted it. It only serves to rank sizes."""
+        useful_tokens = self.tokens / speed.steps_to_match(self.plans)
+        return 1.82 + 482.01 / self.parameters**0.3478 + 2085.43 / useful_tokens**0.3658
+
+    def describe(self) -> str:
+        return f"{self.label} {show_count(self.tokens)} ({self.tokens / self.parameters:,.1f} a parameter)"
 
 
-def _tokens_in_budget(plans: list[Plan]) -> float:
-    return (plans[0].settings.budget or 0) * sum(_speeds(plans))
-
-
-def _expected_loss(plans: list[Plan]) -> float:
-    """Follows the Chinchilla law, as Besiroglu et al. (2024) fitted it. It only serves to rank sizes."""
-    plan = plans[0]
-    waste = EXCHANGES[plan.settings.exchange].steps_to_match(plan.sizes, _ANY_LENGTH, _speeds(plans))
-    return 1.82 + 482.01 / plan.model.parameters**0.3478 + 2085.43 / (_tokens_in_budget(plans) / waste) ** 0.3658
-
-
-def _best_model(values: Values, make_plans: MakePlans, reporter: Reporter) -> str:
-    sizes: dict[str, list[Plan]] = {}
-    too_large = ""
-    for name in (name for name in shipped("models.yaml") if name.startswith("llama-")):
-        plans = make_plans(values | {"model": name})
-        if sizes and not all(estimates.fits(plan) and estimates.host_fits(plan) for plan in plans):
-            too_large = f", and {model_label(plans[0].settings.model)} does not fit"
-            break
-        sizes[name] = plans
-        if min(sizes, key=lambda each: _expected_loss(sizes[each])) != name:
-            break
-    best, *others = sorted(sizes, key=lambda name: _expected_loss(sizes[name]))
-
-    def outlook(name: str) -> str:
-        tokens, plan = _tokens_in_budget(sizes[name]), sizes[name][0]
-        ratio = f"{tokens / plan.model.parameters:,.1f} a parameter"
-        return f"{model_label(plan.settings.model)} {show_count(tokens)} ({ratio})"
-
-    reporter.note(
-        f"{model_label(sizes[best][0].settings.model)} should end lowest in {show_duration(values['budget'])}, by the "
-        f"Chinchilla law and the tokens that each size would see: {', '.join(map(outlook, [best, *others[:2]]))}"
-        f"{too_large}. --model chooses another."
-    )
-    return best
-
-
-def with_budget(values: Values, make_plans: MakePlans, reporter: Reporter) -> Values:
-    """Fills in the model and the planned steps of a new run. Its real length follows its measured speed."""
-    if "budget" not in values or values.keys() & {"steps", "tokens"}:
-        return values
-    trial = values | {"steps": _ANY_LENGTH}
-    if not values.keys() & {"model", "fork_from", "branch_from"}:
-        values = values | {"model": _best_model(trial, make_plans, reporter)}
-    plans = make_plans(trial | values)
+def _tokens_in_budget(plans: list[Plan], speed_factor: float) -> float:
     s = plans[0].settings
-    steps = math.ceil(SPARE_ROWS * _tokens_in_budget(plans) / (s.batch_size * s.seq_len))
-    return values | {"steps": s.start_step + steps}
+    link = s.link if isinstance(s.link, LinkRates) else None
+    step = speed.step_time(speed.calibrated(plans, speed_factor), link, on_server=True)
+    return (s.budget or 0) / step.seconds * s.batch_size * s.seq_len
+
+
+def _presets() -> Iterator[str]:
+    """Yields the sizes from the smallest up. `--shapes modern` turns each into its Qwen3 counterpart."""
+    return (name for name in shipped("models.yaml") if name.startswith("llama-"))
+
+
+def _choose_model(
+    values: Values, make_plans: MakePlans, speed_factor: float, most_tokens: float
+) -> tuple[_Candidate, str]:
+    """Returns the size that should end at the lowest loss, and a note that says why."""
+    candidates: list[_Candidate] = []
+    limit = ""
+    for name in _presets():
+        plans = make_plans(values | {"model": name})
+        candidate = _Candidate(name, plans, min(_tokens_in_budget(plans, speed_factor), most_tokens))
+        if candidates and not all(map(estimates.fits_node, distinct(plans))):
+            limit = f" {candidate.label} does not fit into memory."
+            break
+        if candidates and most_tokens < _LEAST_TOKENS_A_PARAMETER * candidate.parameters:
+            limit = f" The corpus is too small for {candidate.label}."
+            break
+        candidates.append(candidate)
+        if min(candidates, key=_Candidate.expected_loss) is not candidate:
+            break
+    ranked = sorted(candidates, key=_Candidate.expected_loss)
+    note = (
+        f"{ranked[0].label} should end lowest in {show_duration(values['budget'])}, by the Chinchilla law and the "
+        f"tokens that each size would see: {', '.join(each.describe() for each in ranked[:3])}.{limit} "
+        "--model chooses another."
+    )
+    return ranked[0], note
+
+
+def with_budget(
+    values: Values,
+    make_plans: MakePlans,
+    reporter: Reporter,
+    *,
+    measure: Measure | None = None,
+    most_tokens: float | None = None,
+) -> Values:
+    """Fills in the model and the expected steps of a new run under --budget. Its real length follows its speed.
+
+    `measure` is called once, with the plan that the estimated speed leads to, and the plan is then made again for the
+    measured speed. `most_tokens` is the most that the run may take from its corpus."""
+    if "budget" not in values or values.keys() & _LENGTH_SETTINGS:
+        return values
+    endless = values | {"steps": _ANY_LENGTH}
+    token_limit = most_tokens or math.inf
+
+    def plan_for(speed_factor: float) -> tuple[Values, list[Plan], str | None]:
+        if values.keys() & _MODEL_SETTINGS:
+            return values, make_plans(endless), None
+        best, note = _choose_model(endless, make_plans, speed_factor, token_limit)
+        return values | {"model": best.name}, best.plans, note
+
+    speed_factor = 1.0
+    chosen, plans, note = plan_for(speed_factor)
+    if measure:
+        speed_factor = measure(plans[0])
+        chosen, plans, note = plan_for(speed_factor)
+    if note:
+        reporter.note(note)
+
+    s, tokens = plans[0].settings, _tokens_in_budget(plans, speed_factor)
+    if token_limit < tokens:
+        needed = show_duration(max(1, values["budget"] * token_limit / tokens))
+        reporter.note(f"The corpus allows {show_count(token_limit)} tokens, so the run should end after only {needed}.")
+    steps = math.floor(min(tokens, token_limit) / (s.batch_size * s.seq_len))
+    return chosen | {"steps": s.start_step + max(1, steps)}
 
 
 def check_nodes_agree(values: Values, nodes: int) -> None:
-    """Without an invite, each node plans by itself, and their estimates would differ."""
-    is_open = not (values.keys() & {"steps", "tokens"} and values.keys() & {"model", "fork_from", "branch_from"})
-    if "budget" in values and nodes > 1 and is_open and "invite" not in values:
+    """Without an invite, each node plans by itself, and the nodes' plans would differ."""
+    is_fixed = values.keys() & _LENGTH_SETTINGS and values.keys() & _MODEL_SETTINGS
+    if "budget" in values and nodes > 1 and not is_fixed and "invite" not in values:
         raise BadInput("on several --nodes, --budget needs --invite, or else --model and --tokens from --dry-run")

@@ -1,8 +1,8 @@
 """What a plan costs in memory, on disk and on the wire, worked out before the run starts."""
 
 import math
+from typing import NamedTuple
 
-from eftdist.launcher import hardware
 from eftdist.parallel.base import Cost
 from eftdist.parallel.dense import Dense
 from eftdist.run.engines.kinds import engine_class
@@ -13,11 +13,14 @@ _HOST_RUNTIME_BYTES = 2e9  # of a rank on a GPU, with CUDA's libraries
 _USABLE = 0.8  # of the memory: the rest is for fragmentation and the CUDA context
 # A few minutes' work for a rank, which is what compiling needs to pay for itself.
 _COMPILE_FROM_FLOPS = {"cpu": 3e13, "cuda": 1e16}
-_CPU_EFFICIENCY = 0.7  # the rate of forward and backward, against bare matrix products
-MFU = 0.35  # of a GPU's peak, in the passes and in Newton–Schulz: a guess, until it has been measured
-_UNKNOWN_GPU_FLOPS = 5e13
-_UPDATE_FLOPS = 2000  # the products that take as long as one parameter's exchange and update
-_STEP_SECONDS = 5e-3  # of Python
+LONG_BUDGET = 600  # seconds. From here on, a budget repays both compiling and trial steps
+
+
+class _Offloaded(NamedTuple):
+    """A rank's offloaded bytes."""
+
+    in_memory: float  # of the host
+    mapped: float  # from files in --offload-dir
 
 
 def cost(plan: Plan) -> Cost:
@@ -41,21 +44,28 @@ def node_bytes(plan: Plan) -> float:
     return sent * plan.local_ranks * (plan.ranks - plan.local_ranks) / (plan.ranks - 1)  # each rank sends by itself
 
 
-def _offloaded(plan: Plan) -> tuple[float, float]:
-    """Returns a rank's offloaded bytes: in the host's own memory, and mapped from files."""
-    footprint, outer = engine_class(plan.settings).footprint(plan), cost(plan).outer * bool(plan.offloads("outer"))
-    mappable = footprint.mappable + outer
-    return (footprint.host, mappable) if plan.settings.offload_dir else (footprint.host + mappable, 0)
+def _offloaded(plan: Plan) -> _Offloaded:
+    footprint = engine_class(plan.settings).footprint(plan)
+    mappable = footprint.mappable
+    if plan.offloads("outer"):
+        mappable += cost(plan).outer
+    if plan.settings.offload_dir:
+        return _Offloaded(footprint.host, mappable)
+    return _Offloaded(footprint.host + mappable, 0)
 
 
 def memory(plan: Plan) -> dict[str, float]:
     """Returns a rank's peak on its device, by what it is for. On a CPU, that includes what it offloads to memory."""
-    footprint, each = engine_class(plan.settings).footprint(plan), cost(plan)
-    parts = footprint.resident | {"shared weights": 0 if plan.offloads("outer") else each.outer}
-    # The activations are gone before the update, and the update's temporaries before a turn.
-    parts |= dict([max(footprint.passing.items(), key=lambda part: part[1])])
+    footprint, exchange = engine_class(plan.settings).footprint(plan), cost(plan)
+    parts = footprint.resident | {"shared weights": 0 if plan.offloads("outer") else exchange.outer}
+    passing = dict(footprint.passing)
+    if plan.cuda_graphs:  # a graph's memory pool serves nothing else
+        parts["activations"] = passing.pop("activations")
+    # The activations are freed before the update, and the update's temporaries before a turn.
+    largest = max(passing, key=passing.__getitem__)
+    parts[largest] = passing[largest]
     if not plan.machine.gpus:
-        parts |= {"offloaded": _offloaded(plan)[0], "messages": each.host}
+        parts |= {"offloaded": _offloaded(plan).in_memory, "messages": exchange.host}
     return parts | {"runtime": _RUNTIME_BYTES[plan.device_type]}
 
 
@@ -76,7 +86,7 @@ def host_bytes(plan: Plan) -> float:
     """Returns a node's peak of host memory, without what is mapped from files."""
     if not plan.machine.gpus:
         return plan.local_ranks * total_memory(plan)
-    return plan.local_ranks * (_HOST_RUNTIME_BYTES + _offloaded(plan)[0] + cost(plan).host)
+    return plan.local_ranks * (_HOST_RUNTIME_BYTES + _offloaded(plan).in_memory + cost(plan).host)
 
 
 def host_fits(plan: Plan) -> bool:
@@ -85,9 +95,13 @@ def host_fits(plan: Plan) -> bool:
     return host_memory is None or host_bytes(plan) <= host_memory
 
 
+def fits_node(plan: Plan) -> bool:
+    return fits(plan) and host_fits(plan)
+
+
 def mapped_bytes(plan: Plan) -> float:
     """Returns the bytes that a node keeps in --offload-dir."""
-    return plan.local_ranks * _offloaded(plan)[1]
+    return plan.local_ranks * _offloaded(plan).mapped
 
 
 def checkpoint_bytes(plan: Plan) -> float:
@@ -99,6 +113,8 @@ def should_compile(plan: Plan) -> bool:
     """Returns whether the user has asked to compile, or else whether the run is long enough to repay compiling."""
     if plan.settings.compile is not None:
         return plan.settings.compile
+    if plan.settings.budget:
+        return plan.settings.budget >= LONG_BUDGET
     return plan.model.flops_per_token * plan.tokens / plan.ranks >= _COMPILE_FROM_FLOPS[plan.device_type]
 
 
@@ -111,17 +127,3 @@ def compiling(plan: Plan) -> str:
     if not plan.compiled:
         return "not compiled"
     return "compiled" if plan.model.fast else "only the update compiled"
-
-
-def cpu_seconds(plan: Plan) -> float:
-    steps, cores = plan.settings.steps, plan.machine.cores * plan.ranks / plan.local_ranks
-    flops = plan.tokens * plan.flops_per_token + steps * plan.model.parameters * _UPDATE_FLOPS
-    return flops / (hardware.core_flops() * cores * _CPU_EFFICIENCY) + steps * _STEP_SECONDS
-
-
-def tokens_per_second(plan: Plan) -> float:
-    """Returns what this node computes, if it never waits."""
-    if not plan.machine.gpus:
-        return plan.tokens / cpu_seconds(plan) * plan.local_ranks / plan.ranks
-    peak = plan.machine.peak(plan.settings.precision) or _UNKNOWN_GPU_FLOPS
-    return MFU * peak * min(plan.local_ranks, plan.machine.gpus) / plan.flops_per_token

@@ -1,7 +1,9 @@
 """How one rank runs a run: its settings and model, with the choices made for this hardware."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from eftdist.launcher.hardware import Machine
 from eftdist.models.spec import ModelSpec, Pass, Role
@@ -16,6 +18,8 @@ from eftdist.run.config.settings import AUTO, Settings
 
 # Past this many micro-batches, rounding in a bf16 gradient buffer outgrows that of the bf16 passes themselves.
 BF16_ACCUMULATION_LIMIT = 16
+# Below about this many activations a micro-batch, a GPU finishes a block's kernels faster than the host launches them.
+_LAUNCH_BOUND_BELOW = 2**24
 OFFLOADS = ("none", "outer", "optimizer")  # each keeps on the host what the one before it does, and more
 
 
@@ -38,6 +42,10 @@ class Plan:
     shares: tuple[float, ...] | None = None  # of each step's rows, by rank; None for even ones
     auto_offload: str = "none"  # what the planner chose, where the settings leave it open
     auto_recompute: bool = False
+    speed_factor: float = 1.0  # the speed that was measured on this machine, over the estimated speed
+
+    def with_settings(self, **changes: Any) -> "Plan":
+        return replace(self, settings=replace(self.settings, **changes))
 
     @property
     def offload(self) -> str:
@@ -45,12 +53,21 @@ class Plan:
 
     def offloads(self, what: str) -> Offload:
         """Returns where the `outer` or the `optimizer` state goes, as the `offload` argument of its keeper."""
-        return OFFLOADS.index(self.offload) >= OFFLOADS.index(what) and (self.settings.offload_dir or True)
+        if OFFLOADS.index(self.offload) < OFFLOADS.index(what):
+            return False
+        return self.settings.offload_dir or True
 
     @property
     def recompute(self) -> bool:
         asked = self.settings.activation_checkpointing
         return self.auto_recompute if asked is None else asked
+
+    @property
+    def cuda_graphs(self) -> bool:
+        """Whether the blocks are replayed as one CUDA graph. That pays for a single rank with small micro-batches."""
+        is_alone_on_a_gpu = self.machine.gpus > 0 and self.ranks == 1
+        activations = self.micro_batch * self.settings.seq_len * self.model.hidden_size
+        return self.compiled and is_alone_on_a_gpu and not self.recompute and activations < _LAUNCH_BOUND_BELOW
 
     @property
     def flops_per_token(self) -> float:
@@ -73,7 +90,9 @@ class Plan:
         s = self.settings
         if s.share == AUTO or s.min_nodes:  # where the other nodes may turn out far slower, or go
             return math.ceil(s.batch_size / self.local_ranks)
-        return max(row_counts(self.shares or (1.0,) * self.ranks, s.batch_size))
+        if not self.shares:
+            return math.ceil(s.batch_size / self.ranks)
+        return max(row_counts(self.shares, s.batch_size))
 
     @property
     def passes(self) -> int:
@@ -85,7 +104,9 @@ class Plan:
 
     @property
     def grad_bytes(self) -> int:
-        return 4 if self.passes > BF16_ACCUMULATION_LIMIT and self.settings.precision == "bf16" else self.weight_bytes
+        if self.settings.precision == "bf16" and self.passes > BF16_ACCUMULATION_LIMIT:
+            return 4
+        return self.weight_bytes
 
     @property
     def sizes(self) -> Sizes:
@@ -111,3 +132,14 @@ class Plan:
     def activation_bytes(self, *, fast: bool) -> float:
         each = Pass(self.micro_batch, self.device_type, self.weight_bytes, self.compiled, self.recompute, fast)
         return self.model.activation_bytes(each)
+
+
+def distinct(plans: list[Plan]) -> list[Plan]:
+    """Takes a plan for each node, and returns one for each kind of node."""
+    return list({plan.machine: plan for plan in plans}.values())
+
+
+def each_node(plans: list[Plan], change: Callable[[Plan], Plan]) -> list[Plan]:
+    """Changes each node's plan. It calls `change` once for each kind of node, since there may be thousands of one."""
+    changed = {plan.machine: change(plan) for plan in distinct(plans)}
+    return [changed[plan.machine] for plan in plans]

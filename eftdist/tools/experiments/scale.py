@@ -11,10 +11,7 @@ from eftdist.config_files import read_mapping
 from eftdist.errors import BadInput
 from eftdist.launcher import hardware
 from eftdist.launcher.placement import check_batch_fits
-from eftdist.models.shapes import model_label
-from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
-from eftdist.rounds.costs import TCP_PAYLOAD
 from eftdist.rounds.schedule import FRAGMENTS, SYNC_EVERY
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.exchanges import EXCHANGES
@@ -25,16 +22,14 @@ from eftdist.storage import write_json
 from eftdist.tools.experiments import network
 from eftdist.tools.experiments.nodes import run_on_nodes
 from eftdist.tools.experiments.runner import shell_command
+from eftdist.tools.experiments.scale_projections import MeasuredRun, measured_link, projections
 from eftdist.tools.experiments.scale_views import chart, tables
-from eftdist.tools.planner import forecast
 from eftdist.tools.report.charts import draw
 from eftdist.tools.report.own_files import check_replaceable
 
 FORMAT_VERSION = 1
 # Only speed matters here, so the runs are short and need no download. Settings that are given win.
 DEFAULTS = {"data": "builtin", "pack": True, "steps": 20, "log_every": 2, "eval_rows": 1}
-_PROJECTED = (("llama-350m", 2, 4), ("llama-1b", 8, 8), ("llama-7b", 128, 8))  # nodes, and ranks a node
-_T5_VOCABULARY = 32_128
 
 
 @dataclass(frozen=True)
@@ -100,61 +95,13 @@ def _with_efficiency(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _flops(row: dict[str, Any], model: Any, vocabulary: int) -> float:
-    """Returns the FLOPs of one rank's step, at the batch size per rank that was measured."""
-    tokens = row["batch_size"] / row["ranks"] * row["seq_len"]
-    return tokens * model_spec(model, vocabulary, row["seq_len"]).flops_per_token
-
-
-def _bytes_per_parameter(row: dict[str, Any]) -> float:
-    """Returns the bytes exchanged per parameter. Between two nodes, each sends half of them."""
-    parts = row["ranks"] if EXCHANGES[row["exchange"]].synchronous else 2
-    return row["wire_bytes"] / row["parameters"] * parts / (row["ranks"] - 1)
-
-
-def _link_rate(rows: list[dict[str, Any]]) -> tuple[float | None, float]:
-    """Infers the link's payload rate in bit/s, and its share of the nominal rate, from the run that waited most."""
-    spread = [row for row in rows if row["nodes"] > 1 and row["nproc"] == 1 and row["wait_seconds"]]
-    spread = [row for row in spread if EXCHANGES[row["exchange"]].synchronous]
-    if not spread:
-        return None, TCP_PAYLOAD
-    row = max(spread, key=lambda row: row["wait_seconds"] / row["step_seconds"])
-    rate = 8 * row["wire_bytes"] / forecast.transfer_behind(row["wait_seconds"], row["compute_seconds"])
-    link_bound = row["link"] and row["wait_seconds"] > row["compute_seconds"]
-    return rate, min(1.0, rate / row["link"]) if link_bound else TCP_PAYLOAD
-
-
-def _step(row: dict[str, Any], model: Any, vocabulary: int, nodes: int, nproc: int, rate: float) -> dict[str, float]:
-    """Projects a step's times from one measured run. It ignores latency, stragglers and traffic within a node."""
-    kind, parameters = EXCHANGES[row["exchange"]], model_spec(model, vocabulary, row["seq_len"]).parameters
-    compute = row["compute_seconds"] * _flops(row, model, vocabulary) / _flops(row, row["model"], row["vocabulary"])
-    senders = 1 if kind.pools else nproc  # of a node's ranks
-    transfer = 8 * parameters * _bytes_per_parameter(row) * senders * (nodes - 1) / nodes / rate
-    # Unless the exchange is synchronous, each node sends all its bytes to every other while it computes.
-    waiting = forecast.waiting(transfer, compute) if kind.synchronous else max(0.0, transfer * nodes / 2 - compute)
-    return {"step_seconds": compute + waiting, "compute_seconds": compute, "wait_seconds": waiting}
-
-
-def _projections(rows: list[dict[str, Any]], links: list[float], efficiency: float) -> list[dict[str, Any]]:
-    found = []
-    for exchange in dict.fromkeys(row["exchange"] for row in rows):
-        # With one rank a node, or one node, all ranks are peers and `wire_bytes` gives the bytes per parameter.
-        flat = [r for r in rows if r["exchange"] == exchange and r["ranks"] > 1 and 1 in (r["nodes"], r["nproc"])]
-        if not flat:
-            continue
-        row = max(flat, key=lambda row: (row["nodes"], row["ranks"]))
-        sizes = [(row["model"], row["ranks"], 1, row["vocabulary"]), *((*size, _T5_VOCABULARY) for size in _PROJECTED)]
-        for (model, nodes, nproc, vocabulary), link in product(sizes, links):
-            where = {"model": model_label(model), "exchange": exchange, "nodes": nodes, "ranks": nodes * nproc}
-            found.append(where | {"link": link} | _step(row, model, vocabulary, nodes, nproc, link * efficiency))
-    return sorted(found, key=lambda row: (row["ranks"], row["model"], row["link"]))
-
-
 def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float], out: Path, reporter: Reporter) -> None:
     check_replaceable(out / "scale.json", [out / "scale.png"])
     machine = hardware.probe()
-    for case in wanted:
+    settings = [
         configure(Overrides.read(None, _values(given, case, out)), machine, case.nodes * case.nproc, Reporter())
+        for case in wanted
+    ]
     waiting = list({case.name: case for case in wanted if not RunFolder(out / case.name).finished()}.values())
     most = max((case.nodes * case.nproc for case in waiting), default=0)
     if most > machine.gpus > 0:
@@ -171,8 +118,9 @@ def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float],
         run_on_nodes(_values(given, case, out), case.nodes, case.link, machine)
 
     rows = _with_efficiency([_measured(case, out) for case in wanted])
-    rate, efficiency = _link_rate(rows)
-    results = {"measured": rows, "measured_link_rate": rate, "projected": _projections(rows, project_links, efficiency)}
+    rate, link_use = measured_link(rows)
+    projected = projections(list(map(MeasuredRun, rows, settings)), project_links, link_use)
+    results = {"measured": rows, "measured_link_rate": rate, "projected": projected}
     write_json(out / "scale.json", {"format_version": FORMAT_VERSION} | results)
     draw(chart(rows), out / "scale.png")
     for table in tables(results):
