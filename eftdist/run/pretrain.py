@@ -25,9 +25,10 @@ from eftdist.run.config.settings import MAX_TIMEOUT_DAYS
 from eftdist.run.job import Job, configure, default_out, make_job, own_settings, planned_model
 from eftdist.run.loop import train
 from eftdist.run.plan import estimates, fitting
-from eftdist.run.plan.budget import check_nodes_agree, with_budget
+from eftdist.run.plan.budget import Measure, check_nodes_agree, with_budget
 from eftdist.run.plan.plan import Plan
 from eftdist.run.startup import start
+from eftdist.run.trial import measure_speed
 
 if TYPE_CHECKING:
     from eftdist.run.member.application import Application
@@ -48,12 +49,20 @@ def _plan(values: Values, machine: hardware.Machine, placement: Placement, repor
     return fitting.fitted(replace(plan, compiled=estimates.wants_compiling(plan)))
 
 
-def plan_run(overrides: Overrides, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
+def plan_run(
+    overrides: Overrides,
+    machine: hardware.Machine,
+    placement: Placement,
+    reporter: Reporter,
+    measure: Measure | None = None,
+) -> Plan:
     """Resolves the settings and plans this node. Until the nodes have met, it takes the others to be the same."""
     values = {"out": default_out(overrides.values)} | overrides.values
     if not own_settings(values):
         check_nodes_agree(values, placement.nodes)
-        values = with_budget(values, lambda x: [_plan(x, machine, placement, Reporter())] * placement.nodes, reporter)
+        values = with_budget(
+            values, lambda x: [_plan(x, machine, placement, Reporter())] * placement.nodes, reporter, measure=measure
+        )
     return _plan(values, machine, placement, reporter)
 
 
@@ -128,7 +137,9 @@ def run_stage(overrides: Overrides, reporter: Reporter, began: float, *, refills
         machine = hardware.probe()
         placement = (member_placement if "min_nodes" in values else find_placement)(values, machine.gpus)
         machine = machine_when_idle(values, machine, placement, speaker, began)
-        plan = plan_run(Overrides(values), machine, placement, speaker)
+        # Ranks that another launcher has started plan one by one, so they all keep the estimate.
+        measure = partial(measure_speed, reporter=speaker) if placement.local_rank is None else None
+        plan = plan_run(Overrides(values), machine, placement, speaker, measure)
         s, folder = plan.settings, RunFolder(Path(plan.settings.out))
         is_local = not EXCHANGES[s.exchange].synchronous
         uses_coordinator = is_local and bool(s.invite or (placement.nodes > 1 and placement.local_rank is None))
