@@ -12,7 +12,7 @@ from eftdist.launcher import hardware
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.run import trial
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.overrides import SPARE_ROWS, Overrides
 from eftdist.run.config.settings import Settings, parse
 from eftdist.run.plan import estimates, speed
 from eftdist.run.plan.budget import with_budget
@@ -102,7 +102,7 @@ def test_a_budget_plans_from_its_trial_steps_which_leave_no_trace(cli):
     number, thousands = re.search(r"trained ([\d.]+)(k?) tokens/s", output).groups()
     steps_a_second = float(number) * (1000 if thousands else 1) / (4 * 16)
     planned = yaml.safe_load((cli.folder / "timed/config.yaml").read_text())["steps"]
-    assert planned == pytest.approx(60 * steps_a_second, rel=0.1)
+    assert planned == pytest.approx(SPARE_ROWS * 60 * steps_a_second, rel=0.1)
     cli(f"{line} --steps {planned} --out plain")
     assert cli.losses("timed") == cli.losses("plain")
 

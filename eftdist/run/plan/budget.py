@@ -1,4 +1,4 @@
-"""What `--budget` decides before a run starts: the model's size, and the number of steps to expect."""
+"""What `--budget` decides before a run starts: the model's size, the warm-up and the most steps."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from eftdist.config_files import shipped
 from eftdist.errors import BadInput
 from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Values
+from eftdist.run.config.overrides import SPARE_ROWS, Values
 from eftdist.run.plan import estimates, speed
 from eftdist.run.plan.plan import Plan, distinct
 from eftdist.units import LinkRates, show_count, show_duration
@@ -54,6 +54,14 @@ def _tokens_in_budget(plans: list[Plan], speed_factor: float) -> float:
     return (s.budget or 0) / step.seconds * s.batch_size * s.seq_len
 
 
+def expected_steps(plans: list[Plan]) -> int:
+    """Returns the step at which a run should end, at the estimated speed."""
+    s = plans[0].settings
+    if not s.budget:
+        return s.steps
+    return min(s.steps, s.start_step + max(1, int(_tokens_in_budget(plans, 1.0) / (s.batch_size * s.seq_len))))
+
+
 def _presets() -> Iterator[str]:
     """Yields the sizes from the smallest up. `--shapes modern` turns each into its Qwen3 counterpart."""
     return (name for name in shipped("models.yaml") if name.startswith("llama-"))
@@ -94,7 +102,7 @@ def with_budget(
     measure: Measure | None = None,
     most_tokens: float | None = None,
 ) -> Values:
-    """Fills in the model and the expected steps of a new run under --budget. Its real length follows its speed.
+    """Fills in the model, the warm-up and the most steps of a new run under --budget. Its length follows its speed.
 
     `measure` is called once, with the plan that the estimated speed leads to, and the plan is then made again for the
     measured speed. `most_tokens` is the most that the run may take from its corpus."""
@@ -121,8 +129,13 @@ def with_budget(
     if token_limit < tokens:
         needed = show_duration(max(1, values["budget"] * token_limit / tokens))
         reporter.note(f"The corpus allows {show_count(token_limit)} tokens, so the run should end after only {needed}.")
-    steps = math.floor(min(tokens, token_limit) / (s.batch_size * s.seq_len))
-    return chosen | {"steps": s.start_step + max(1, steps)}
+
+    def last_step(tokens: float) -> int:
+        return s.start_step + max(1, math.floor(min(tokens, token_limit) / (s.batch_size * s.seq_len)))
+
+    # The warm-up is a share of the steps that are expected. The run may get further, if more nodes join it.
+    expected = make_plans(chosen | {"steps": last_step(tokens)})[0].settings
+    return chosen | {"steps": last_step(SPARE_ROWS * tokens), "warmup": expected.warmup}
 
 
 def check_nodes_agree(values: Values, nodes: int) -> None:

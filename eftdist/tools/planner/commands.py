@@ -55,7 +55,7 @@ def _shared_values(forecast: Forecast, given: Values) -> Values:
         if isinstance(s.model, str):
             values = {"model": s.model} | values
         if "tokens" not in values:
-            values["steps"] = s.steps
+            values |= {"steps": s.steps, "warmup": s.warmup}
     return values
 
 

@@ -7,6 +7,7 @@ from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
 from eftdist.rounds.costs import GAINS_MEASURED_ON, coordinator_bytes
 from eftdist.run.plan import estimates
+from eftdist.run.plan.budget import expected_steps
 from eftdist.run.plan.plan import OFFLOADS, Plan, distinct
 from eftdist.tools.planner.commands import Commands
 from eftdist.tools.planner.forecast import Comparison, Forecast, alternatives, needs_coordinator
@@ -68,7 +69,8 @@ def _node_rows(plan: Plan) -> list[list[str]]:
 
 def show_plan(plans: list[Plan], reporter: Reporter) -> None:
     plan, s, kinds = plans[0], plans[0].settings, distinct(plans)
-    tokens = f"{show_count(plan.tokens)} = {s.steps:,} steps × {s.batch_size} rows × {s.seq_len}"
+    steps = expected_steps(plans)
+    tokens = f"{show_count(steps * s.batch_size * s.seq_len)} = {steps:,} steps × {s.batch_size} rows × {s.seq_len}"
     rows = [
         ["parameters", f"{plan.model.parameters:,}"],
         ["tokens, as expected" if s.budget else "tokens", tokens],
@@ -223,15 +225,15 @@ def _forecast_json(forecast: Forecast, comparison: Comparison) -> dict[str, Any]
 def as_json(plans: list[Plan], comparison: Comparison | None, commands: Commands | None) -> dict[str, Any]:
     """docs/planning.md lists the fields."""
     plan, s = plans[0], plans[0].settings
-    forecasts = []
+    steps, forecasts = expected_steps(plans), []
     if comparison:
         shown = [comparison.alone, *comparison.forecasts] if len(plans) > 1 else comparison.forecasts
         forecasts = [_forecast_json(each, comparison) for each in shown]
     return {
         "model": model_label(s.model),
         "parameters": plan.model.parameters,
-        "steps": s.steps,
-        "tokens": plan.tokens,
+        "steps": steps,
+        "tokens": steps * s.batch_size * s.seq_len,
         "engine": s.engine,
         "precision": s.precision,
         "ranks": plan.ranks,
