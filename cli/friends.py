@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from eftdist.cli import terminal
-from eftdist.cli.options import InviteFile, with_settings
+from eftdist.cli.options import Follow, InviteFile, with_settings
 from eftdist.cli.owner import parse_step
 from eftdist.cli.view import View
 from eftdist.run.config.settings import parse
@@ -39,14 +39,12 @@ def coordinate(
 def join(
     flags: dict[str, Any],
     invite: InviteFile,
-    follow: Annotated[
-        bool, typer.Option("--follow", help="After the end, wait for the owner's next stage.", rich_help_panel="Main")
-    ] = False,
+    follow: Follow = False,
 ) -> None:
     """Take part in a run, with its settings. Run the same command again to come back after a pause."""
     began, values = time.monotonic(), parse(flags | {"invite": invite})
+    from eftdist.member.stages import take_part
     from eftdist.run.config.overrides import Overrides
-    from eftdist.run.member.stages import take_part
 
     with View() as view:
         status = take_part(Overrides.read(None, values).values, view, began, starts=False, follows=follow)
@@ -64,8 +62,8 @@ def fetch(
 ) -> None:
     """Download a run's newest model as a transformers folder, during the run or after it."""
     wanted = parse_step(step, "--step")
+    from eftdist.member.fetch import fetch_model
     from eftdist.rounds.net.invite import Invite
-    from eftdist.run.member.fetch import fetch_model
 
     with View() as view:
         fetched = fetch_model(Invite.read(invite), out, wanted, view)

@@ -14,6 +14,9 @@ Config = Annotated[
     str | None,
     typer.Option(metavar="FILE|RECIPE", help="A YAML file of settings, or a recipe's name.", rich_help_panel="Main"),
 ]
+Follow = Annotated[
+    bool, typer.Option("--follow", help="After the end, wait for the project's next stage.", rich_help_panel="Main")
+]
 InviteFile = Annotated[str, typer.Argument(metavar="INVITE", help="An invite's file, or its one line.")]
 
 

@@ -78,9 +78,9 @@ def change(
     lengths = {name: flags[name].strip() for name in ("steps", "tokens") if name in flags}
     values = parse(flags | {name: text.removeprefix("+") for name, text in lengths.items()})
     step, is_relative = parse_step(from_step, "--from-step"), any(text.startswith("+") for text in lengths.values())
+    from eftdist.member.change import change
     from eftdist.rounds.net.invite import Invite
     from eftdist.run.config.overrides import Overrides
-    from eftdist.run.member.change import change
 
     where, given = Invite.read(owner), Overrides.read(config, values).values
     with View() as view:

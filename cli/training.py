@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from eftdist.cli import terminal
-from eftdist.cli.options import Config, with_settings
+from eftdist.cli.options import Config, Follow, with_settings
 from eftdist.cli.stderr_reporter import StderrReporter
 from eftdist.cli.view import View
 from eftdist.errors import BadInput
@@ -28,6 +28,7 @@ def _dry_run(overrides: Any, flags: dict[str, Any], config: str | None, gpu: str
 def pretrain(
     flags: dict[str, Any],
     config: Config = None,
+    follow: Follow = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan, and train nothing.", rich_help_panel="Main")
     ] = False,
@@ -54,13 +55,13 @@ def pretrain(
     if as_json and not dry_run:
         raise BadInput("--json needs --dry-run. A run writes metrics.jsonl and summary.json into its folder.")
     overrides = Overrides.read(config, values)  # finds most typos before the seconds that importing torch takes
-    from eftdist.run import pretrain as training
+    from eftdist.member import pretrain as training
 
     if dry_run:
         _dry_run(overrides, flags, config, gpu, as_json)
         return
     with View() as view:
-        status = training.pretrain(overrides, view, began)
+        status = training.pretrain(overrides, view, began, follow)
     if status.message:
         terminal.error(status.message)
     raise typer.Exit(status.code)

@@ -11,11 +11,11 @@ from importlib import resources
 
 # The product imports these late, so that `--help` is quick.
 MODULES = [
-    "eftdist.run.pretrain",
-    "eftdist.run.member.application",
-    "eftdist.run.member.stages",
-    "eftdist.run.member.change",
-    "eftdist.run.member.fetch",
+    "eftdist.member.pretrain",
+    "eftdist.member.application",
+    "eftdist.member.stages",
+    "eftdist.member.change",
+    "eftdist.member.fetch",
     "eftdist.coordinator.command",
     "eftdist.tools.inference",
     "encodings.idna",

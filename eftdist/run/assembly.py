@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from eftdist.errors import BadInput
+from eftdist.launcher.rank import Rank
 from eftdist.launcher.world import STUCK_AFTER, World
 from eftdist.models.batch import Batch
 from eftdist.parallel.groups import Group
@@ -17,7 +18,7 @@ from eftdist.parallel.split import AUTO
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.costs import TCP_PAYLOAD, sync_every_for
-from eftdist.rounds.events import Requests
+from eftdist.rounds.events import NewWeights, Requests
 from eftdist.rounds.gloo_link import GlooLink
 from eftdist.rounds.link import Link
 from eftdist.rounds.messages import Seat
@@ -30,6 +31,7 @@ from eftdist.run.checkpoint.resume import OUTER_PREFIX, Checkpoint, split_outer_
 from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.engines.base import Engine
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.job import Job
 from eftdist.run.peers import EveryStep, Peers
 from eftdist.run.plan.plan import Plan
 from eftdist.units import show_bit_rate
@@ -46,6 +48,17 @@ class Parts(NamedTuple):
     saved: Checkpoint | None = None
     sample: Batch | None = None  # one micro-batch, to time the passes with
     budget: BudgetState | None = None
+
+
+class Membership(Protocol):
+    """How a node takes its place in a run that has a coordinator. `member.application` provides it."""
+
+    @property
+    def refills(self) -> bool:
+        """This node has finished, and comes only because the coordinator lacks the model."""
+
+    def join(self, job: Job, rank: Rank, parts: Parts, has_weights: bool) -> tuple[Engine, Rounds, NewWeights | None]:
+        """Returns once this node has rows."""
 
 
 def rank_state(engine: Engine, peers: Peers, folder: Path) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import Ending
+from eftdist.run import stand_in
 from eftdist.run.checkpoint.format import MANIFEST, newest_manifest, read_manifest, saved_steps, verify_own
 from eftdist.run.checkpoint.resume import Checkpoint, open_checkpoint
 from eftdist.run.checkpoint.run_folder import RunFolder, stored_values
@@ -27,7 +28,6 @@ from eftdist.run.config.overrides import (
 )
 from eftdist.run.config.schedule import LrSchedule, as_it_ends, saved_budget
 from eftdist.run.config.settings import AUTO, ROUND_SETTINGS, Settings
-from eftdist.run.member import node_folder
 
 # The optimizer's state, or the count of rows, would mean something else under another value of these.
 KEPT = ("model", "opt", "rest_opt", "no_decay", "lr_factors", "precision", "engine", "zero_stage", "pack")
@@ -156,7 +156,7 @@ def origin(settings: Settings) -> dict[str, Any] | None:
         return None
     if kept := newest_manifest(RunFolder(Path(settings.out)).checkpoints).get("origin"):
         return kept
-    if record := node_folder.read_record(settings.branch_from):
+    if record := stand_in.read_record(settings.branch_from):
         return record["origin"] | {"identity": record["origin"]["identity"] | {"precision": settings.precision}}
     manifest = read_manifest(Path(settings.branch_from))
     weights = by_content(settings.branch_from, f"{manifest['step']}:{manifest['files']['model.safetensors'][:16]}")

@@ -14,6 +14,7 @@ from eftdist.models.shapes import find_model, padded_vocabulary
 from eftdist.models.side_files import GENERATION, SIDE_FILES, generation_settings, read_side_files
 from eftdist.models.spec import ModelSpec
 from eftdist.reporter import Reporter
+from eftdist.run import stand_in
 from eftdist.run.checkpoint.format import (
     MANIFEST,
     find_weights,
@@ -28,7 +29,6 @@ from eftdist.run.config.overrides import Values, prepared_folder
 from eftdist.run.config.paper import TRAINED_MODEL_SHARE
 from eftdist.run.config.rule_files import rule_name
 from eftdist.run.config.settings import FIELDS, RULE_FILE, RULE_SETTINGS, Settings
-from eftdist.run.member import node_folder
 from eftdist.storage import digest, file_digest
 
 
@@ -133,9 +133,7 @@ def with_weights(settings: Settings, planned: ModelSpec, reporter: Reporter) -> 
     if settings.fork_from and not Path(settings.fork_from).is_absolute():
         reporter.note(f"Fetching the weights of {settings.fork_from} into the hub's cache.")
         settings = replace(settings, fork_from=str(_source_folder(settings.fork_from, hub.WHOLE)))
-    if not _reads_source(settings) or node_folder.read_record(
-        str(settings.fork_from)
-    ):  # a node that joins has no weights
+    if not _reads_source(settings) or stand_in.read_record(str(settings.fork_from)):  # a node that joins has no weights
         return settings
     if (shape := planned.stored_shape(Path(str(settings.fork_from)))) != planned.shape:
         reporter.note("The source has an output head of its own, though its config ties it. The two stay separate.")
@@ -148,7 +146,7 @@ def start_entry(settings: Settings, model: ModelSpec) -> Identity:
     if not _reads_source(settings):
         start = newest_manifest(_checkpoints(settings)).get("identity", {}).get("start")
         return {"start": start} if start else {}
-    if record := node_folder.read_record(str(settings.fork_from)):
+    if record := stand_in.read_record(str(settings.fork_from)):
         return {"start": record["start"]}
     source = Path(str(settings.fork_from))
     model.check_weights(source)

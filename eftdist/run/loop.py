@@ -20,7 +20,6 @@ from eftdist.run.checkpoint.saver import SavedStep, Saver
 from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import Engine
-from eftdist.run.member.node_folder import NodeFolder
 from eftdist.run.peers import Peers
 from eftdist.run.recorder import Recorder
 from eftdist.run.samples import write_samples
@@ -200,7 +199,7 @@ class Trainer:
         if keeps_for_good:
             self.saver.finish()
             if self.lock and (saved := saved_steps(self.recorder.folder.checkpoints)):
-                kept = NodeFolder(self.recorder.folder.path).keep_for_good(saved[max(saved)])
+                kept = self.recorder.folder.keep_for_good(saved[max(saved)])
                 self.rank.reporter.note(f"This node's own checkpoint is kept in {kept}.")
 
     def save_if_due(self, *, requested: bool, leaves: bool) -> None:

@@ -1,14 +1,12 @@
-"""`eftdist pretrain`: checks everything, prepares the data, and then runs this node's ranks."""
+"""Plans a node, prepares its data, and runs its ranks. `member.pretrain` adds the runs that have a coordinator."""
 
 import math
 import os
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from eftdist import processes
 from eftdist.errors import BadInput, Exit
 from eftdist.launcher import hardware
 from eftdist.launcher.addresses import resolve_address
@@ -18,9 +16,10 @@ from eftdist.launcher.rank import ExitStatus, Launch, Rank
 from eftdist.launcher.rendezvous import reserve_port
 from eftdist.launcher.supervisor import run_node
 from eftdist.reporter import Reporter
+from eftdist.run.assembly import Membership
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.exchanges import EXCHANGES
-from eftdist.run.config.overrides import Overrides, Values, merge
+from eftdist.run.config.overrides import Overrides, Values
 from eftdist.run.config.settings import MAX_TIMEOUT_DAYS
 from eftdist.run.job import Job, configure, default_out, make_job, own_settings, planned_model
 from eftdist.run.loop import train
@@ -29,9 +28,6 @@ from eftdist.run.plan.budget import Measure, check_nodes_agree, with_budget
 from eftdist.run.plan.plan import Plan
 from eftdist.run.startup import start
 from eftdist.run.trial import measure_speed
-
-if TYPE_CHECKING:
-    from eftdist.run.member.application import Application
 
 
 def with_invite_defaults(given: Values) -> Values:
@@ -70,17 +66,17 @@ def interrupt(number: int) -> None:
     raise KeyboardInterrupt
 
 
-def _work(job: Job, application: "Application | None", rank: Rank) -> Exit:
-    trainer = start(replace(job, machine=rank.machine), rank, application)
+def _work(job: Job, membership: Membership | None, rank: Rank) -> Exit:
+    trainer = start(replace(job, machine=rank.machine), rank, membership)
     return train(trainer) if trainer else Exit.DONE
 
 
-def _launch(
-    job: Job, plan: Plan, placement: Placement, began: float, application: "Application | None" = None
+def make_launch(
+    job: Job, plan: Plan, placement: Placement, began: float, membership: Membership | None = None
 ) -> Launch:
     s = job.settings
     return Launch(
-        partial(_work, job, application),
+        partial(_work, job, membership),
         placement,
         job.machine,
         s.join_timeout,
@@ -92,78 +88,57 @@ def _launch(
     )
 
 
-def _run_through_coordinator(
-    given: Values, plan: Plan, placement: Placement, reporter: Reporter, began: float, refills: bool
-) -> ExitStatus:
-    """The node's ranks form a torch.distributed world of their own, on this machine alone."""
-    from eftdist.run.member import hosting, shared_data  # late, since only these runs need the network's libraries
-    from eftdist.run.member.application import Application
+class PlannedNode(NamedTuple):
+    plan: Plan
+    placement: Placement
+    speaker: Reporter  # silent in all but one of the processes that another launcher has started on this node
+    uses_coordinator: bool
 
-    invite = hosting.find_invite(given, placement)
-    if inherited := hosting.settings_of_the_run(invite, given, plan.settings):
-        values = merge(with_invite_defaults(given), inherited) | {"out": plan.settings.out}
-        plan = plan_run(Overrides(values), plan.machine, placement, Reporter())
-    job = make_job(plan.settings, plan.machine, plan.model, reporter)
-    with hosting.hosting(job.settings, invite, placement, reporter):
-        job = replace(job, settings=hosting.with_own_folder(job.settings, given, invite, reporter))
-        files = shared_data.list_files(job.settings) if job.settings.share_data else {}
-        hosting.keep_asking(lambda: shared_data.upload(invite, files, reporter), job.settings.join_timeout, reporter)
-        reporter.close()
-        shared_files = [entry for each in files.values() for entry in each]
-        application = Application.of(invite, given, job.settings, shared_files, refills)
-        alone = Placement(1, 0, placement.local_ranks, "127.0.0.1", 0)
-        return run_node(_launch(job, plan, alone, began, application), reporter)
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.plan.settings.out))
 
 
-def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = None) -> ExitStatus:
-    """`began` is when `--time-limit` started counting."""
-    began = began or time.monotonic()
-    if "invite" in overrides.values:
-        from eftdist.run.member.stages import take_part
+def plan_node(overrides: Overrides, reporter: Reporter, began: float) -> PlannedNode:
+    """Plans this node's part in a run, and checks its flags and its folder."""
+    values = with_invite_defaults(overrides.values)
+    speaker = Reporter() if os.environ.get("LOCAL_RANK", "0") != "0" else reporter
+    machine = hardware.probe()
+    placement = (member_placement if "min_nodes" in values else find_placement)(values, machine.gpus)
+    machine = machine_when_idle(values, machine, placement, speaker, began)
+    # Ranks that another launcher has started plan one by one, so they all keep the estimate.
+    measure = partial(measure_speed, reporter=speaker) if placement.local_rank is None else None
+    plan = plan_run(Overrides(values), machine, placement, speaker, measure)
+    s = plan.settings
+    is_local = not EXCHANGES[s.exchange].synchronous
+    uses_coordinator = is_local and bool(s.invite or (placement.nodes > 1 and placement.local_rank is None))
+    if s.link and not is_local:
+        raise BadInput("--link needs --exchange local, or --dry-run")
+    if s.secret_file and not uses_coordinator:
+        raise BadInput("--secret-file needs several --nodes, and eftdist's own launcher")
+    if s.share_data and not uses_coordinator:
+        raise BadInput("--share-data needs --invite")
+    node = PlannedNode(plan, placement, speaker, uses_coordinator)
+    node.folder.check_usable(s.resume)
+    return node
 
-        return take_part(overrides.values, reporter, began, starts=True)
-    status = run_stage(overrides, reporter, began)
-    if status.code == Exit.NEXT_STAGE:
-        return ExitStatus(Exit.FAILED, "the project has moved on to another stage. Go on by `eftdist join INVITE`.")
-    return status
+
+def check_machine(node: PlannedNode) -> None:
+    """Finds, before the data is prepared, what would keep the ranks from starting."""
+    placement = node.placement
+    resolve_address(placement.address)
+    if placement.local_rank is None and placement.node == 0 and not node.uses_coordinator:
+        reserve_port(placement).close()
+    fitting.check_offload_dir(node.plan)
+    fitting.warn_of_limits(node.plan, node.speaker)
 
 
-def run_stage(overrides: Overrides, reporter: Reporter, began: float, *, refills: bool = False) -> ExitStatus:
-    """With `refills`, a node that has finished goes to its coordinator all the same."""
-    given = overrides.values
-    values = with_invite_defaults(given)
-    speaker = Reporter() if os.environ.get("LOCAL_RANK", "0") != "0" else reporter  # once a node
-    with processes.on_pause_signals(interrupt):
-        machine = hardware.probe()
-        placement = (member_placement if "min_nodes" in values else find_placement)(values, machine.gpus)
-        machine = machine_when_idle(values, machine, placement, speaker, began)
-        # Ranks that another launcher has started plan one by one, so they all keep the estimate.
-        measure = partial(measure_speed, reporter=speaker) if placement.local_rank is None else None
-        plan = plan_run(Overrides(values), machine, placement, speaker, measure)
-        s, folder = plan.settings, RunFolder(Path(plan.settings.out))
-        is_local = not EXCHANGES[s.exchange].synchronous
-        uses_coordinator = is_local and bool(s.invite or (placement.nodes > 1 and placement.local_rank is None))
-        if s.link and not is_local:
-            raise BadInput("--link needs --exchange local, or --dry-run")
-        if s.secret_file and not uses_coordinator:
-            raise BadInput("--secret-file needs several --nodes, and eftdist's own launcher")
-        if s.share_data and not uses_coordinator:
-            raise BadInput("--share-data needs --invite")
-        folder.check_usable(s.resume)
-        if (placement.ranks == placement.local_ranks or uses_coordinator) and folder.finished() and not refills:
-            speaker.note(folder.finished_note())
-            if uses_coordinator:
-                from eftdist.run.member import hosting
-
-                hosting.serve_stragglers(s, hosting.find_invite(given, placement), placement, reporter)
-            return ExitStatus(Exit.DONE)
-        resolve_address(placement.address)
-        if placement.local_rank is None and placement.node == 0 and not uses_coordinator:
-            reserve_port(placement).close()
-        fitting.check_offload_dir(plan)
-        fitting.warn_of_limits(plan, speaker)
-        if uses_coordinator:
-            return _run_through_coordinator(given, plan, placement, reporter, began, refills)
-        job = make_job(s, machine, plan.model, speaker)
-        speaker.close()
-        return run_node(_launch(job, plan, placement, began), reporter)
+def run_without_coordinator(node: PlannedNode, reporter: Reporter, began: float) -> ExitStatus:
+    plan, placement, speaker = node.plan, node.placement, node.speaker
+    if placement.ranks == placement.local_ranks and node.folder.finished():
+        speaker.note(node.folder.finished_note())
+        return ExitStatus(Exit.DONE)
+    check_machine(node)
+    job = make_job(plan.settings, plan.machine, plan.model, speaker)
+    speaker.close()
+    return run_node(make_launch(job, plan, placement, began), reporter)

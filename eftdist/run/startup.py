@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import torch
 from accelerate.utils import check_cuda_p2p_ib_support
@@ -22,7 +22,8 @@ from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import Moment
 from eftdist.rounds.rounds import Rounds
-from eftdist.run.assembly import Parts, assemble
+from eftdist.run import stand_in
+from eftdist.run.assembly import Membership, Parts, assemble
 from eftdist.run.batches import Batcher
 from eftdist.run.branch import parent_checkpoint
 from eftdist.run.checkpoint.format import newest_manifest, read_manifest
@@ -35,7 +36,6 @@ from eftdist.run.config.settings import AUTO, Measured, Settings
 from eftdist.run.engines.kinds import engine_class
 from eftdist.run.job import Job
 from eftdist.run.loop import Trainer
-from eftdist.run.member import node_folder
 from eftdist.run.peers import Peers
 from eftdist.run.plan import estimates, fitting
 from eftdist.run.plan.plan import Plan
@@ -43,9 +43,6 @@ from eftdist.run.recorder import Recorder
 from eftdist.run.waiting import StepOutcome
 from eftdist.storage import lock_folder
 from eftdist.units import counted, show_bytes, show_count, show_duration
-
-if TYPE_CHECKING:
-    from eftdist.run.member.application import Application
 
 # They don't change the result, but they decide when the ranks talk.
 _CADENCE = ("eval_at", "eval_every", "log_every", "save_every", "stop_at", "diagnostics", "resume")
@@ -118,7 +115,7 @@ def _build_model(plan: Plan, accelerator: Any, saved: Checkpoint | None) -> Any:
 
 
 def _lacks_first_weights(s: Settings) -> bool:
-    return bool(node_folder.read_record(s.branch_from or s.fork_from))
+    return bool(stand_in.read_record(s.branch_from or s.fork_from))
 
 
 def _find_start(job: Job, rank: Rank, keeper: int, is_member: bool) -> Checkpoint | None:
@@ -227,8 +224,8 @@ def _as_last_attempt_left_it(job: Job) -> Job:
     return job.with_measured(Measured(sync_every, node))
 
 
-def start(job: Job, rank: Rank, application: "Application | None" = None) -> Trainer | None:
-    """Returns None where the run has finished. `application` is for a node that trains through a coordinator."""
+def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer | None:
+    """Returns None where the run has finished. `membership` is for a node that trains through a coordinator."""
     job = _as_last_attempt_left_it(job) if rank.restarted else job
     s, world, reporter = job.settings, rank.world, rank.reporter
     _compare_nodes(job, world)
@@ -236,14 +233,14 @@ def start(job: Job, rank: Rank, application: "Application | None" = None) -> Tra
     keeper, lock = _claim_folder(job, world, s.resume or rank.restarted)
     writes = lock is not None
     world.connect(job.machine.gpus)
-    if all(world.gather(job.folder.finished())) and not (application and application.refills):
+    if all(world.gather(job.folder.finished())) and not (membership and membership.refills):
         reporter.note(job.folder.finished_note())
         return None
-    plan = _plan(job, world, bool(application))
+    plan = _plan(job, world, bool(membership))
     _describe(job, plan, reporter)
     if writes:
         _warn_of_disk(job, plan, reporter)
-    saved = _find_start(job, rank, keeper, bool(application))
+    saved = _find_start(job, rank, keeper, bool(membership))
     accelerator = start_accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
     model = _build_model(plan, accelerator, saved)
     lockstep, within_documents = engine_class(s).lockstep, bool(s.document_attention)
@@ -252,12 +249,12 @@ def start(job: Job, rank: Rank, application: "Application | None" = None) -> Tra
     schedule = _schedule(job, saved)
     parts = Parts(model, plan, world, accelerator, reporter, saved, batcher.batch(job.mixture, rows), schedule.state)
     peers: Peers
-    if application:
-        engine, peers, new_weights = application.join(job, rank, parts, bool(saved) or not _lacks_first_weights(s))
+    if membership:
+        engine, peers, new_weights = membership.join(job, rank, parts, bool(saved) or not _lacks_first_weights(s))
     else:
         (engine, peers), new_weights = assemble(parts), None
     if isinstance(peers, Rounds):
-        measured = Measured(s.sync_every or peers.turns.schedule.sync_every, peers.turns.index if application else None)
+        measured = Measured(s.sync_every or peers.turns.schedule.sync_every, peers.turns.index if membership else None)
         job = job.with_measured(measured)
     s, plan = job.settings, replace(plan, settings=job.settings)
     step, progress = (saved.step, saved.progress) if saved else (0, {})
@@ -265,7 +262,7 @@ def start(job: Job, rank: Rank, application: "Application | None" = None) -> Tra
         job.folder.write_settings(s)
     write_model = partial(job.model.write, side_files=job.side_files) if writes else None
     clock = None
-    if schedule.state and not application:
+    if schedule.state and not membership:
         clock, peers.ending = schedule.state.clock(), schedule.state.ending
         _describe_budget(clock.seconds_left(Moment.now()), reporter)
     elif peers.ending:

@@ -3,10 +3,10 @@
 import pytest
 
 from eftdist.errors import BadInput
+from eftdist.member.join import default_folder, set_up
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.visitor import Description
-from eftdist.run.member.join import default_folder, set_up
 
 SETTINGS = {"model": "llama-9m", "opt": "eftom", "lr": 0.01, "warmup": 1, "precision": "fp32", "exchange": "local"}
 
@@ -20,7 +20,7 @@ def join(tmp_path, monkeypatch):
 
     def join(files=None, shared=(), **settings):
         run = p.Run(SETTINGS | {"data": ["c4"]} | settings, {}, None, [], [], 1, None, list(shared))
-        description = Description(run, p.StageName("ours", 1, "first"), 0, 0, files or {"config.json": b"{}"}, {})
+        description = Description(run, p.StageName("ours", 1, "first"), 0, 0, files or {"config.json": b"{}"}, {}, None)
         set_up(folder := default_folder(description), None, description, {}, Reporter())
         return folder
 

@@ -13,7 +13,7 @@ from eftdist.coordinator.ledger import Ledger
 from eftdist.coordinator.records import Turn
 from eftdist.errors import BadInput
 from eftdist.launcher.placement import Placement
-from eftdist.run.member.hosting import find_invite
+from eftdist.member.hosting import find_invite
 from tests.coordinator.conftest import HOMES, RUN, pause, send
 from tests.harness import FIXTURES, free_port, needs_namespaces
 

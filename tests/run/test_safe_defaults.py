@@ -11,13 +11,13 @@ from transformers import AutoTokenizer
 
 from eftdist.data.tokenizer import GPT2, load_tokenizer, saved_tokenizer
 from eftdist.launcher.hardware import probe
+from eftdist.member.description import shared_settings
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.export import export
 from eftdist.run.config.overrides import Overrides, data_requests, data_settings, read_config
 from eftdist.run.config.settings import FIELDS, parse
 from eftdist.run.job import configure, make_job, planned_model
-from eftdist.run.member.description import shared_settings
 from eftdist.tools.inference.losses import evaluate
 from tests.data.helpers import Heard, write
 from tests.data.test_chat import chat, jsonl

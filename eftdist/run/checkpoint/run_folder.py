@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,11 @@ class RunFolder:
             (*map(score.get, _SCORE_IDENTITY), bool(score.get("chat"))): score for score in self.scores() + finite
         }
         write_json(self.path / "scores.json", {"format_version": FORMAT_VERSION, "scores": [*latest.values()]})
+
+    def keep_for_good(self, checkpoint: Path) -> Path:
+        """Copies a checkpoint to where nothing prunes it."""
+        names = (self.path / "other-histories" / f"{checkpoint.name}-{number}" for number in range(1, 10**6))
+        return shutil.copytree(checkpoint, next(name for name in names if not name.exists()))
 
     def finished(self) -> bool:
         return self.summary().get("status") == "done" and self.model.is_dir()

@@ -12,10 +12,10 @@ import yaml
 
 from eftdist import processes
 from eftdist.errors import Exit, Failure, gist
+from eftdist.member.pretrain import pretrain
 from eftdist.reporter import Reporter
 from eftdist.run.config.overrides import Overrides
 from eftdist.run.config.settings import RULE_SETTINGS, flag
-from eftdist.run.pretrain import pretrain
 
 
 class _Log(Reporter):

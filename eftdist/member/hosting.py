@@ -18,6 +18,7 @@ from eftdist.errors import BadInput, Failure, gist
 from eftdist.launcher.addresses import family, names_loopback, resolve_address
 from eftdist.launcher.placement import Placement
 from eftdist.launcher.rendezvous import reserve_port
+from eftdist.member.node_folder import NodeFolder
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite, read_secret
@@ -25,7 +26,6 @@ from eftdist.run.checkpoint.format import newest_manifest
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.overrides import Values
 from eftdist.run.config.settings import ROUND_SETTINGS, Settings, parse
-from eftdist.run.member.node_folder import NodeFolder
 from eftdist.run.waiting import NOTICE_SECONDS, REMIND_SECONDS
 
 COORDINATOR_FOLDER = "coordinator"  # within node 0's run folder

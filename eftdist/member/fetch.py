@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from eftdist.member.join import checked_files, checked_settings
 from eftdist.models.architectures import declare_context, token_ids_in
 from eftdist.models.spec import model_spec
 from eftdist.parallel.codec import BLOCK
@@ -18,7 +19,6 @@ from eftdist.rounds.net.visitor import Description
 from eftdist.run.checkpoint.format import PARTIAL
 from eftdist.run.checkpoint.model_card import write_card
 from eftdist.run.config.schedule import as_it_ends
-from eftdist.run.member.join import checked_files, checked_settings
 from eftdist.storage import require_unused
 
 

@@ -14,6 +14,8 @@ import msgspec
 from eftdist.data.mixture import position_after
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import Machine
+from eftdist.member import join, shared_data
+from eftdist.member.description import LOCAL_FILES, corpus_files, model_files, shared_settings
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net import visitor
@@ -26,8 +28,6 @@ from eftdist.run.config.resolve import resolve
 from eftdist.run.config.schedule import LrSchedule, as_it_ends
 from eftdist.run.config.settings import RECIPE, Settings, flag
 from eftdist.run.job import Job, make_job, planned_model
-from eftdist.run.member import join, shared_data
-from eftdist.run.member.description import LOCAL_FILES, corpus_files, model_files, shared_settings
 from eftdist.storage import file_digest
 from eftdist.units import show_duration
 

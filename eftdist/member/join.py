@@ -14,6 +14,9 @@ from eftdist.data.sources import is_hub_id
 from eftdist.data.tokenizer import AS_SAVED
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import probe
+from eftdist.member import shared_data
+from eftdist.member.description import LOCAL_FILES, SHARED_SETTINGS, corpus_files, differing_file
+from eftdist.member.node_folder import SHARED_DATA, STAND_IN, NodeFolder, Place, data_key
 from eftdist.models.shapes import find_model
 from eftdist.models.side_files import SIDE_FILES
 from eftdist.reporter import Reporter
@@ -23,9 +26,7 @@ from eftdist.run.config.overrides import Values, data_requests, sources
 from eftdist.run.config.resolve import choose_precision
 from eftdist.run.config.settings import AUTO, FIELDS, RECIPE, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
 from eftdist.run.job import default_out
-from eftdist.run.member import shared_data
-from eftdist.run.member.description import LOCAL_FILES, SHARED_SETTINGS, corpus_files, differing_file
-from eftdist.run.member.node_folder import SHARED_DATA, STAND_IN, NodeFolder, Place, data_key, write_record
+from eftdist.run.stand_in import write_record
 from eftdist.storage import lock_folder, write_bytes
 
 

@@ -1,14 +1,8 @@
-"""What a node's folder has beside a run's: which stage of which project it holds, and the stages before that.
+"""What a node's folder has beside a run's: which stage of which project it holds, and the stages before that."""
 
-A node that came by `eftdist join` has never seen the stage's first weights. A folder with the model's config and
-tokenizer stands in for their source, and a record in it says what they were.
-"""
-
-import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -16,21 +10,12 @@ from eftdist.errors import BadInput, gist
 from eftdist.rounds.net.protocol import Run, StageName
 from eftdist.run.checkpoint.format import saved_steps
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.storage import digest, sync, write_bytes, write_json
+from eftdist.storage import digest, sync, write_bytes
 
 STAND_IN = "from-the-run"
 SHARED_DATA = "shared-data"
-_RECORD, _PLACE = "joined.json", "project.json"
+_PLACE = "project.json"
 _OF_A_STAGE = ("checkpoints", "model", "metrics.jsonl", "summary.json", "files.json", "scores.json", STAND_IN)
-
-
-def write_record(folder: Path, start: dict[str, str] | None, origin: dict[str, Any] | None) -> None:
-    write_json(folder / _RECORD, {"start": start, "origin": origin})
-
-
-def read_record(source: str | None) -> dict[str, Any] | None:
-    """Returns None unless `source`, the value of --fork-from or --branch-from, is a stand-in."""
-    return json.loads(Path(source, _RECORD).read_bytes()) if source and Path(source, _RECORD).is_file() else None
 
 
 def data_key(run: Run) -> str:
@@ -76,8 +61,3 @@ class NodeFolder(RunFolder):
         """Returns the newest checkpoint of the stages that have been put away."""
         folders = sorted(self.path.glob("stages/*/checkpoints"), key=lambda path: path.stat().st_mtime)
         return next((saved[max(saved)] for each in reversed(folders) if (saved := saved_steps(each))), None)
-
-    def keep_for_good(self, checkpoint: Path) -> Path:
-        """Copies a checkpoint to where nothing prunes it."""
-        names = (self.path / "other-histories" / f"{checkpoint.name}-{number}" for number in range(1, 10**6))
-        return shutil.copytree(checkpoint, next(name for name in names if not name.exists()))

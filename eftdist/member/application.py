@@ -7,6 +7,8 @@ from pathlib import Path
 
 from eftdist.errors import BadInput, Failure, Paused, StageIsOver
 from eftdist.launcher.rank import Rank
+from eftdist.member.description import describe_run, explain_difference, model_files
+from eftdist.member.node_folder import NodeFolder, Place, data_key
 from eftdist.parallel.measure import LinkSpeed
 from eftdist.rounds.coordinator_link import CoordinatorLink
 from eftdist.rounds.costs import relayed_rate
@@ -23,8 +25,6 @@ from eftdist.run.config.schedule import LrSchedule, saved_budget
 from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.engines.base import Engine
 from eftdist.run.job import Job
-from eftdist.run.member.description import describe_run, explain_difference, model_files
-from eftdist.run.member.node_folder import NodeFolder, Place, data_key
 from eftdist.run.waiting import follow
 
 _FIRST_GUESS = LinkSpeed(100e6, 0.0)  # under --link auto, until the coordinator has timed a few turns

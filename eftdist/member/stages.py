@@ -9,6 +9,10 @@ from pathlib import Path
 from eftdist import processes
 from eftdist.errors import BadInput, Exit
 from eftdist.launcher.rank import ExitStatus
+from eftdist.member import join
+from eftdist.member.hosting import keep_asking
+from eftdist.member.node import run_stage
+from eftdist.member.node_folder import SHARED_DATA, NodeFolder
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite
@@ -16,10 +20,7 @@ from eftdist.rounds.net.visitor import Description
 from eftdist.run.config.overrides import Overrides, Values, sources
 from eftdist.run.config.settings import MAX_TIMEOUT_DAYS, RECIPE, RULE_FILE, RULE_SETTINGS
 from eftdist.run.job import default_out
-from eftdist.run.member import join
-from eftdist.run.member.hosting import keep_asking
-from eftdist.run.member.node_folder import SHARED_DATA, NodeFolder
-from eftdist.run.pretrain import interrupt, run_stage
+from eftdist.run.pretrain import interrupt
 
 _OWN_CADENCE = ("log_every", "save_every", "save_interval", "keep")
 _LONGEST_PAUSE = 15  # seconds between looks for a next stage
