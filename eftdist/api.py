@@ -12,10 +12,12 @@ from typing import Any
 
 from eftdist import processes
 from eftdist.errors import BadInput, Exit
+from eftdist.health import Health
 from eftdist.models.shapes import find_model
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.overrides import Overrides
 from eftdist.run.config.settings import flag, parse, setting_name
+from eftdist.run.folder_state import FolderReader, FolderState
 from eftdist.run.job import default_out
 
 
@@ -24,26 +26,29 @@ class Run:
     """A run's folder, as it was when it was opened. docs/architecture.md gives the keys."""
 
     path: Path
-    status: str  # running, paused, diverged or done
+    status: FolderState
     model: Path | None  # the folder for `from_pretrained`, once the run is done
     settings: dict[str, Any] = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
     summary: dict[str, Any] = field(repr=False)
+    # It holds the time since the last step, which must not make two readings of one folder unequal.
+    health: Health = field(repr=False, compare=False)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Raises ValueError for a folder that holds no run."""
     folder = RunFolder(Path(path).expanduser().absolute())
+    reader = FolderReader(folder)
     try:
-        settings, summary = folder.stored_settings(), folder.summary()
+        settings = folder.stored_settings()
+        reader.refresh()
     except BadInput as error:
         raise ValueError(str(error)) from None
     if not settings:
         raise ValueError(f"{path} is not a run's folder")
     settings["model"] = find_model(settings["model"])
     model = folder.model if folder.model.is_dir() else None
-    status = summary.get("status", "done" if model else "paused")
-    return Run(folder.path, status, model, settings, folder.metrics(), summary)
+    return Run(folder.path, reader.state, model, settings, folder.metrics(), reader.summary, reader.health())
 
 
 def _plain(value: Any) -> Any:
@@ -58,8 +63,11 @@ def _arguments(name: str, value: Any, scratch: Path) -> list[str]:
     if isinstance(value, dict):  # a model's shape
         (scratch / "config.json").write_text(json.dumps(value))
         value = scratch / "config.json"
-    values = [value] if not isinstance(value, list) else value if name == "data" else [",".join(map(str, value))]
-    return [f"{flag(name)}={each}" for each in values]
+    if not isinstance(value, list):
+        return [f"{flag(name)}={value}"]
+    if name in ("data", "val_data"):  # these flags are repeated, since a path may hold a comma
+        return [f"{flag(name)}={each}" for each in value]
+    return [f"{flag(name)}={','.join(map(str, value))}"]
 
 
 def _relay(command: list[str]) -> tuple[int, str]:
@@ -74,7 +82,7 @@ def _relay(command: list[str]) -> tuple[int, str]:
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
-        start_new_session=True,  # so that an interrupt reaches it once, from here
+        start_new_session=True,  # so that an interrupt reaches the command only once, through this process
         preexec_fn=lambda: processes.die_with_parent(parent),
     ) as process:
         assert process.stdout
@@ -82,7 +90,8 @@ def _relay(command: list[str]) -> tuple[int, str]:
             try:
                 for line in process.stdout:
                     print(line, end="", flush=True)
-                    error = line.removeprefix("error: ").strip() if line.startswith("error: ") else error
+                    if line.startswith("error: "):
+                        error = line.removeprefix("error: ").strip()
                 return process.wait(), error
             except KeyboardInterrupt:
                 process.send_signal(signal.SIGINT)
@@ -110,5 +119,5 @@ def pretrain(config: str | os.PathLike[str] | None = None, **settings: Any) -> R
     if code not in (Exit.DONE, Exit.PAUSED):
         raise RuntimeError(message or f"the run ended with code {code}")
     if code == Exit.PAUSED and not RunFolder(Path(given["out"])).config.exists():
-        raise KeyboardInterrupt  # it came before the run began
+        raise KeyboardInterrupt  # the interrupt came before the run began
     return load_run(given["out"])

@@ -1,6 +1,5 @@
 """A run's folder: its settings, metrics and summary. docs/architecture.md describes it."""
 
-import fcntl
 import json
 import math
 import shutil
@@ -79,15 +78,6 @@ class RunFolder:
             raise BadInput(f"{self.path} has a {taken[0]} but is no run's folder. Choose another --out.")
         if taken and not resume:
             raise BadInput(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
-
-    def was_abandoned(self) -> bool:
-        """Whether the run has a lock that no process holds."""
-        try:
-            with (self.path / ".lock").open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            return False
-        return True
 
     def stored_settings(self) -> dict[str, Any] | None:
         """Reads config.yaml or, if that is gone or damaged, the newest checkpoint's copy of it."""

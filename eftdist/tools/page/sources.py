@@ -9,6 +9,7 @@ from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite
 from eftdist.run.checkpoint.metrics_log import MetricsTail, Record
 from eftdist.run.checkpoint.run_folder import RunFolder
+from eftdist.run.folder_state import read_state
 
 Status = dict[str, Any]
 History = dict[str, list[dict[str, Any]]]  # losses and samples
@@ -61,11 +62,7 @@ class FolderSource:
             self._validation = record if record.get("val_loss") is not None else self._validation
 
     def _state(self, summary: dict[str, Any]) -> str:
-        if summary["status"] != "running":
-            return summary["status"]
-        # The summary is read again, in case the run has ended since.
-        is_killed = self._folder.was_abandoned() and self._folder.summary().get("status") == "running"
-        return "killed" if is_killed else "training"
+        return read_state(self._folder).replace("running", "training")
 
     def _pace(self) -> tuple[float, float] | None:
         """Returns the tokens a second, and the seconds a step."""

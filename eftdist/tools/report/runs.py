@@ -9,8 +9,8 @@ from typing import Any
 
 from eftdist.errors import BadInput
 from eftdist.run.checkpoint.run_folder import RunFolder, TaskScore
+from eftdist.run.folder_state import read_state
 
-KILLED = "killed"  # its summary says that it is running, and no process is
 _SUMMARY_KEYS = {"status", "step", "val_loss", "losses", "published", "hardware", "identity"}
 
 
@@ -56,7 +56,7 @@ class Run:
     @property
     def step(self) -> int:
         """A run that has stopped says where. One that is going, or was killed, is ahead of its summary."""
-        ahead = self.metrics[-1]["step"] if self.metrics and self.summary["status"] in ("running", KILLED) else 0
+        ahead = self.metrics[-1]["step"] if self.metrics and self.summary["status"] in ("running", "killed") else 0
         return max(self.summary["step"], ahead)
 
     @cached_property
@@ -118,7 +118,7 @@ def _one_for_all_nodes(runs: dict[Path, Run]) -> dict[Path, Run]:
     """Keeps, of a run's nodes, the one that has come furthest, with the results that only the others have."""
 
     def progress(path: Path) -> tuple[int, bool, int]:
-        return runs[path].step, runs[path].summary["status"] != KILLED, len(runs[path].metrics)
+        return runs[path].step, runs[path].summary["status"] != "killed", len(runs[path].metrics)
 
     kept: dict[Path, Run] = {}
     for path in sorted(runs, key=progress, reverse=True):
@@ -137,14 +137,12 @@ def find_runs(paths: list[Path]) -> tuple[list[Run], list[str]]:
     warnings: list[str] = []
     for whole, path in {each.resolve(): each for given in paths for each in _folders(given)}.items():
         folder = RunFolder(path)
-        summary = folder.summary()
+        state, summary = read_state(folder), folder.summary()
         if not summary.keys() >= _SUMMARY_KEYS:
             warnings.append(f"{path} is left out, since its summary.json is missing or damaged")
             continue
         summary["identity"]["start"] = summary["identity"].get("start") or _start(folder, warnings)
-        # The summary is read again, in case the run ended between the first reading and the look at its lock.
-        if summary["status"] == "running" and folder.was_abandoned() and folder.summary().get("status") == "running":
-            summary["status"] = KILLED
+        summary["status"] = state
         runs[whole] = Run(whole.name, summary, folder.metrics(), folder.scores())
     if not runs:
         raise BadInput(f"no run to report on: {warnings[0]}")
