@@ -34,9 +34,18 @@ def describe(model: str, fragments: int, outer_beta: float) -> p.Run:
     for name, param in model_spec(model, padded_vocabulary(T5_SIZE), 256)._skeleton.named_parameters():
         parameters.append(p.Parameter(name, [1, *param.shape], blocks))  # as matrices, which are drawn with a std of 0
         blocks += blocks_in(param.numel())
-    settings = {"steps": 10**6, "batch_size": 64, "seq_len": 256, "precision": "bf16", "fragments": fragments}
-    settings |= {"outer_lr": 1.0, "outer_beta": outer_beta}
-    return p.Run(settings, {}, None, [], parameters, blocks, p.FirstWeights([0] * fragments, seed=0))
+    return p.Run(
+        parameters=parameters,
+        blocks=blocks,
+        precision="bf16",
+        first_weights=p.FirstWeights([0] * fragments, seed=0),
+        steps=10**6,
+        batch_size=64,
+        seq_len=256,
+        fragments=fragments,
+        outer_lr=1.0,
+        outer_beta=outer_beta,
+    )
 
 
 class _NoWeights:
@@ -71,7 +80,7 @@ class StandIn(threading.Thread):
 
     def __init__(self, invite: Invite, run: p.Run, node: int, nodes: int, step_seconds: float, *, joins: bool) -> None:
         super().__init__(daemon=True)
-        fragments, alone = run.settings["fragments"], Node(Group(None, torch.device("cpu"), Meter()), [0])
+        fragments, alone = run.fragments, Node(Group(None, torch.device("cpu"), Meter()), [0])
         self.loop = Turns(cast(OuterState, _NoWeights(run.blocks)), alone, node, fragments, sync_every=fragments)
         position = None if joins else p.TurnPosition(0, 0, self.loop.schedule)
         hello = p.Hello(secrets.token_hex(8), node, 1, None, run, p.Terms(nodes, 1, 60.0), position)

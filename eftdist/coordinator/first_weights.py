@@ -36,7 +36,7 @@ def write_first_weights(run: Run, source: FirstWeights, geometry: Geometry, draf
     else:
         shapes = [(each.name, each.shape) for each in run.parameters]
         tensors = draw_weights(shapes, source.std, source.seed or 0, source.init)
-    dtype = torch.float32 if run.settings["precision"] == "fp32" else torch.bfloat16
+    dtype = torch.float32 if run.precision == "fp32" else torch.bfloat16
     with ExitStack() as stack:
         files = [stack.enter_context(draft.open("wb")) for draft in drafts]
         for index, file in enumerate(files):

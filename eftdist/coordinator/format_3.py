@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from eftdist.coordinator.format_4 import upgraded_record
 from eftdist.coordinator.geometry import Geometry
 from eftdist.coordinator.ledger import Ledger
 from eftdist.coordinator.records import Base, Part, StageRecord, Turn
@@ -42,17 +43,15 @@ def _copy_into(ledger: Ledger) -> None:
     folder = ledger.folder
     try:
         content = read_versioned(folder / "run.json", 1)
-        run, terms, notes = (
-            msgspec.convert(content["run"], p.Run),
-            msgspec.convert(content["terms"], p.Terms),
-            content["notes"],
-        )
+        name = msgspec.to_builtins(p.StageName.unnamed())
+        stage = upgraded_record({key: content[key] for key in ("run", "terms", "notes")} | {"name": name, "base": {}})
     except (msgspec.ValidationError, KeyError) as error:
         raise BadInput(f"{folder / 'run.json'} is damaged: {gist(error)}. Nodes refill an empty folder.") from error
+    run, notes = stage.run, stage.notes
     records = _whole_records(folder / "turns", Geometry(run).width * MESSAGE_BYTES)
     packed = (folder / "files").read_bytes() if (folder / "files").exists() else b""
     files, previous = ledger.put_bytes(packed) if packed.strip(b"\0") else None, p.UNNAMED
-    tokens_a_step = notes.get("tokens_a_step") or run.settings["batch_size"] * run.settings["seq_len"]
+    tokens_a_step = notes.get("tokens_a_step") or run.batch_size * run.seq_len
     with ledger.transaction():
         for record in records:
             parts = [Part(name, ledger.put_bytes((folder / "turns" / name).read_bytes())) for name in record.parts]
@@ -63,9 +62,9 @@ def _copy_into(ledger: Ledger) -> None:
             turn = Turn(decision, parts, record.checksum, record.step, {"invite": tokens_a_step * record.step})
             ledger.write("turns", (1, number), turn, blobs)
             ledger.write("hashes", (1, number + 1), previous)
-        base = Base(records[0].decision.turn if records else 0, hash=p.UNNAMED)
+        stage.base = Base(records[0].decision.turn if records else 0, hash=p.UNNAMED)
         notes["count"] = [records[-1].step, tokens_a_step * records[-1].step] if records else None
-        stage = StageRecord(p.StageName.unnamed(), run, terms, base, files, notes=notes)
+        stage.files = files
         ledger.write("stages", (1,), stage, filter(None, [files]))
 
 

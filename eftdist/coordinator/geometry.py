@@ -20,11 +20,11 @@ CHUNK_BLOCKS = 2048
 class Geometry:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.fragments = cut_into_fragments(run.blocks, run.settings["fragments"])
+        self.fragments = cut_into_fragments(run.blocks, run.fragments)
         self.width = max(map(length, self.fragments))  # of every message, in blocks
         self.message_bytes = message_bytes(self.width)
         self.parameters = run.blocks * BLOCK  # with their padding
-        self.has_momentum = run.settings["outer_beta"] > 0
+        self.has_momentum = run.outer_beta > 0
 
     def index_of(self, turn: int) -> int:
         return turn % len(self.fragments)

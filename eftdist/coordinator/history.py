@@ -73,6 +73,15 @@ class StageHistory:
     def by_member(self) -> Tokens:
         return self.last.by_member if self.last else self.record.base.by_member
 
+    @property
+    def data_place(self) -> bytes | None:
+        """The last place in the data that a node has reported up to the shared weights' step, or else the nearest."""
+        places = self.record.data_places
+        reached = [place for place in places if place.step <= self.step]
+        if reached:
+            return reached[-1].content
+        return places[0].content if places else None
+
     def hash_before(self, turn: int) -> str | None:
         """Returns the hash that a node has once it has applied every turn before this one, if that is still known."""
         if turn == self.record.base.turn:
@@ -202,7 +211,7 @@ class StageHistory:
         return model if len(model) == len(self.geometry.fragments) else []
 
     def describe_snapshot(self, kind: str, tokens: int) -> Snapshot:
-        return Snapshot(self.number, self.head, kind, self.step, self.hash, tokens, self.by_member)  # type: ignore[arg-type]
+        return Snapshot(self.number, self.head, kind, self.step, self.hash, tokens, self.by_member, self.data_place)  # type: ignore[arg-type]
 
     def write_snapshot(self, snapshot: Snapshot, model: OpenModel) -> None:
         """Any snapshot takes the place of the recent one, which only serves to build the newest weights again."""

@@ -114,7 +114,7 @@ class Hub:
         roll, history, replaced_step = self.roll, self.history, None
         known = roll.members.get(-1 if hello.node is None else hello.node)
         is_taken = known and known.name != name  # a number is no reason to give one member another's place
-        node = roll.free_number(self.stage.run.parent_step) if hello.node is None or is_taken else hello.node
+        node = roll.free_number(self.stage.run.first_step) if hello.node is None or is_taken else hello.node
         if before := self.sessions.pop(node, None):
             before.connection.abort()
         if hello.terms and hello.terms != roll.terms and roll.members.keys() <= {node}:
@@ -187,6 +187,8 @@ class Hub:
                 session.post(self._pulse(session))
             case p.Validated():
                 notes.note_validation(message)
+            case p.DataPlace():
+                notes.note_data_place(message)
             case p.Needs(turn) if session.oldest_needed is not None:
                 member.needs = session.oldest_needed = turn
                 self.roll.note_progress(self._clock)

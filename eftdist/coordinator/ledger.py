@@ -20,7 +20,7 @@ import msgspec
 from eftdist import storage
 from eftdist.errors import BadInput, gist
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = "ledger.sqlite"
 Value = TypeVar("Value")
 # Each value is msgpack, and `blobs` is a JSON list of the files that it needs.
@@ -59,6 +59,8 @@ class Ledger:
                     self._database.execute(f"CREATE TABLE {table} ({key}, value, blobs, PRIMARY KEY ({key}))")
                 self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             storage.sync(folder)
+        elif version < FORMAT_VERSION:  # `format_4.migrate` comes next, and knows an old row by its keys
+            self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def close(self) -> None:
         with self._lock:

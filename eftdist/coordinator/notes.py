@@ -32,13 +32,9 @@ class Notes:
 
     def tokens_at(self, step: int) -> int:
         """Estimates the tokens that the run has trained on after a step, from the last count that a node gave."""
-        settings, first_step, first_tokens = (
-            self._run.settings,
-            self._run.parent_step,
-            self._history.record.first_tokens,
-        )
+        first_step, first_tokens = self._run.first_step, self._history.record.first_tokens
         known_step, known_tokens = self.latest.get("count") or (first_step, first_tokens)
-        a_step = settings["batch_size"] * settings["seq_len"]
+        a_step: float = self._run.batch_size * self._run.seq_len
         if known_step > first_step and (first_tokens or not first_step):
             a_step = (known_tokens - first_tokens) / (known_step - first_step)
         return max(0, round((known_tokens or a_step * known_step) + (step - known_step) * a_step))
@@ -46,6 +42,18 @@ class Notes:
     def note_report(self, report: p.Report) -> None:
         if report.tokens and report.step >= (self.latest.get("count") or [0])[0]:
             self.latest["count"] = [report.step, report.tokens]
+
+    def note_data_place(self, place: p.DataPlace) -> None:
+        """Nodes run ahead of the shared weights, so this keeps the last place that is not ahead, and all later ones."""
+        history = self._history
+        places = history.record.data_places
+        if places and place.step <= places[-1].step:
+            return
+        places.append(place)
+        while len(places) > 1 and places[1].step <= history.step:
+            del places[0]
+        if len(places) == 1:
+            self.save()
 
     def note_validation(self, validated: p.Validated) -> None:
         if validated.step > (self.latest.get("validation") or [-1])[0]:
@@ -60,8 +68,8 @@ class Notes:
             self.latest["loss"] = statistics.fmean(losses)
             self._losses.append(self.latest["loss"])
         assert turn.decision.schedule
-        steps = turn.decision.schedule.final_step(self._run.settings["steps"])
-        stride = max(8, (steps - self._run.parent_step) // _POINTS)
+        steps = turn.decision.schedule.final_step(self._run.steps)
+        stride = max(8, (steps - self._run.first_step) // _POINTS)
         self.latest["steps_per_s"] = self.steps_per_s() or self.latest.get("steps_per_s")
         if self._losses and turn.step >= min(self._point_step + stride, steps):
             self._add_point(turn.step, loss=statistics.fmean(self._losses))

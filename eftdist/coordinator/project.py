@@ -102,13 +102,13 @@ class Project:
             return self._take(hello)
         if theirs != stage.name and (theirs or stage.name.number > 1):
             return p.Refused(f"the project has moved on to stage {stage.name.number}", is_stage_over=True)
-        if stage.run.is_same(hello.run):
+        if stage.run.matches(hello.run.must_match):
             stage.complete(hello.run)
             return None
         has_begun = bool(stage.history.last) or stage.name.number > 1
         if not has_begun and not stage.roll.members:
             return self._take(hello)
-        if not has_begun and hello.run.parent_step > stage.run.parent_step > 0:
+        if not has_begun and hello.run.first_step > stage.run.first_step > 0:
             for member in stage.roll.members.values():
                 member.tell(_differs(hello.run, member.hello.run))
             return self._take(hello)
@@ -157,7 +157,7 @@ class Project:
     def _leads_to_the_model(self, snapshot: Snapshot) -> bool:
         record, last_step = self.records[max(self.records)], math.inf
         while record.parent is not None and record.name.number > snapshot.stage:
-            record, last_step = self.records[record.parent], min(last_step, record.run.parent_step)
+            record, last_step = self.records[record.parent], min(last_step, record.run.first_step)
         return record.name.number == snapshot.stage and snapshot.step <= last_step and snapshot.kind != "replaced"
 
     def snapshot_at(self, step: int) -> Snapshot:
@@ -177,7 +177,7 @@ class Project:
         if not (start := start or end):
             raise BadInput("the coordinator has yet to get the run's weights from a node. Try again once it has them.")
         name = p.StageName(before.name.project, before.name.number + 1, secrets.token_hex(8))
-        sync_every = change.run.settings.get("sync_every") or progress.schedule.sync_every
+        sync_every = change.run.sync_every or progress.schedule.sync_every
         ending = change.run.budget.longest if change.run.budget else None
         schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending)
         training = [] if roll.is_finished else [member.node for member in roll.in_state(State.TRAINING, State.WAITING)]
@@ -188,7 +188,7 @@ class Project:
         record = StageRecord(name, change.run, roll.terms, base, files, start.stage, start.tokens)
         if change.run.budget and ending:
             record.budget = BudgetState(change.run.budget, ending)
-        self._begin(record, replace(start, stage=name.number, turn=0, kind="start", hash=name.id))
+        self._begin(record, replace(start, stage=name.number, turn=0, kind="start", hash=name.id, data_place=None))
         self.ledger.sweep()
         self._log(f"Stage {name.number} begins after step {start.step:,}.")
 
@@ -196,9 +196,10 @@ class Project:
         """Returns what a model's card says of its weights: the stages that led to them, and who trained them."""
         stages, number = list[dict[str, Any]](), stage
         while record := self.records.get(number):
-            about = {name: record.run.settings.get(name) for name in ("data", "tokenizer_name", "base_name")}
-            stages.insert(0, about | {"stage": number, "first_step": record.run.parent_step, "last_step": step})
-            number, step = record.parent or 0, record.run.parent_step
+            stages.insert(
+                0, record.run.about | {"stage": number, "first_step": record.run.first_step, "last_step": step}
+            )
+            number, step = record.parent or 0, record.run.first_step
         named = {name: x for name, x in by_member.items() if name not in (OWNER, EVERYONE)}
         credits = {name: round(x) for name, x in named.items() if not self.people[name].is_anonymous}
         return {"stages": stages, "members": credits, "tokens": round(sum(by_member.values()))}
@@ -208,9 +209,9 @@ _OTHER_PROJECT = p.Refused("this node's folder belongs to another project than t
 
 
 def _differs(run: p.Run, node: p.Run) -> p.Refused:
-    if 0 < node.parent_step != run.parent_step > 0:
+    if node.first_step and run.first_step and node.first_step != run.first_step:
         return p.Refused(
-            f"this node branches from step {node.parent_step:,}, and the run from step {run.parent_step:,}. "
+            f"this node branches from step {node.first_step:,}, and the run from step {run.first_step:,}. "
             "Take part by `eftdist join INVITE`, which gets the run's own weights."
         )
     return p.Refused("this node's settings differ from the run's", run=run)

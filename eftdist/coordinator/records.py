@@ -43,6 +43,7 @@ class StageRecord(Struct):
     first_tokens: int = 0  # that those weights had been trained on
     notes: dict[str, Any] = {}  # the last losses, samples and count of tokens. They only inform
     budget: BudgetState | None = None
+    data_places: list[p.DataPlace] = []  # the latest few that nodes have reported, by rising step
 
     @property
     def blobs(self) -> list[str]:
@@ -75,5 +76,6 @@ class Snapshot(Struct):
     hash: str
     tokens: int
     by_member: Tokens
+    data_place: bytes | None = None
     blobs: list[str] = []  # by fragment
     checksums: list[int] = []

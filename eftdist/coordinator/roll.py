@@ -65,6 +65,7 @@ class Roll:
         self.members: dict[int, Member] = {}
         self.is_running = False
         self.tokens_at: Callable[[int], int] = lambda step: 0  # that the run has trained on after a step
+        self.data_place: Callable[[], bytes | None] = lambda: None
         self._left_after: dict[int, int] = {}  # by node, the last step that it took and handed in
         # After a restart, the nodes that were training get `terms.timeout` to come back.
         self._expected = {seat.node for seat in progress.roster} if progress else set()
@@ -180,7 +181,8 @@ class Roll:
         assert progress and member.needs is not None
         member.state, turn = State.TRAINING, member.needs if step is None else progress.turn
         tokens = self.tokens_at(step or 0)
-        member.tell(p.TakeRows(turn, step, tokens, progress.turn, progress.schedule, progress.roster))
+        place = None if step is None else self.data_place()
+        member.tell(p.TakeRows(turn, step, tokens, progress.turn, progress.schedule, progress.roster, place))
 
     def note_progress(self, now: float) -> None:
         self._progress_at = now

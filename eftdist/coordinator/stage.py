@@ -56,10 +56,11 @@ def _stored_progress(history: StageHistory) -> Progress | None:
 class Stage:
     def __init__(self, history: StageHistory, log: Callable[[str], None]) -> None:
         self.history, self.name, self._log = history, history.record.name, log
-        self.notes, self.pacer, settings = Notes(history), Pacer(), history.record.run.settings
+        self.notes, self.pacer = Notes(history), Pacer()
         progress = _stored_progress(history)
-        self.roll = Roll(history.record.terms, settings["steps"], settings["batch_size"], progress, log)
+        self.roll = Roll(history.record.terms, self.run.steps, self.run.batch_size, progress, log)
         self.roll.tokens_at = self.notes.tokens_at
+        self.roll.data_place = lambda: history.data_place
         self._clock = history.record.budget.clock() if history.record.budget else None
 
     @property
@@ -72,10 +73,10 @@ class Stage:
         if run.shared_files and not self.run.shared_files:
             self.run.shared_files = run.shared_files
             self.history.save_record()
-        if self.run.data_position is None and run.data_position is not None:
-            self.run.identity, self.run.corpus = run.identity | self.run.identity, self.run.corpus or run.corpus
-            self.run.data_position, self.run.decay_from = run.data_position, run.decay_from
-            self.run.tokens_a_target = run.tokens_a_target
+        if self.run.is_draft:
+            self.run.must_match = run.must_match | self.run.must_match
+            self.run.decay_from, self.run.tokens_a_target = run.decay_from, run.tokens_a_target
+            self.run.is_draft = False
             self.history.save_record()
 
     def has_longer_history(self, hello: p.Hello) -> bool:
@@ -127,11 +128,11 @@ class Stage:
 
     def _starts_alike(self, hello: p.Hello) -> bool:
         """A node's first weights are rounded to its precision."""
-        return hello.run.settings.get("precision") == self.run.settings.get("precision")
+        return hello.run.precision == self.run.precision
 
     def average(self, uploads: dict[int, Upload]) -> Average:
         """Screens the open turn's messages, and puts what goes down to the nodes on the disk."""
-        history, geometry, settings = self.history, self.history.geometry, self.run.settings
+        history, geometry = self.history, self.history.geometry
         assert self.roll.progress
         index, longest = (
             geometry.index_of(history.head),
@@ -140,7 +141,7 @@ class Stage:
         before = history.turns.get(history.head - len(geometry.fragments))
         screen = Screen(len(geometry.fragments), geometry.width, {index: before.sizes} if before else {})
         payloads = {node: mapped(each.path) if each.received else each.size for node, each in uploads.items()}
-        most_tokens = 2 * longest * settings["batch_size"] * settings["seq_len"]
+        most_tokens = 2 * longest * self.run.batch_size * self.run.seq_len
         screened = screen.check(history.head, payloads, history.checksum_at(index, history.head), most_tokens)
         weights, ledger = screened.weights(), history.ledger
         if len(weights) > MOST_NODES_FORWARDED:
@@ -158,7 +159,7 @@ class Stage:
 
     def decide(self, uploads: dict[int, Upload], average: Average) -> tuple[Turn, list[Member]]:
         """Returns the open turn, and the nodes that get rows with it."""
-        roll, history, settings, screened = self.roll, self.history, self.run.settings, average.screened
+        roll, history, screened = self.roll, self.history, average.screened
         roll.judge(screened.rejected, screened.statuses, someone_counted=bool(screened.accepted))
         roster, others, admitted = roll.next_roster()
         decision = Decision(
@@ -167,8 +168,8 @@ class Stage:
             screened.rejected,
             screened.statuses,
             average.weights,
-            settings.get("outer_lr") or outer_lr_for(screened.weights()),
-            settings["outer_beta"],
+            self.run.outer_lr or outer_lr_for(screened.weights()),
+            self.run.outer_beta,
             self._on_time(self._next_schedule()),
             roster,
             others,
@@ -202,10 +203,10 @@ class Stage:
         return replace(schedule, ending=self._clock.ending(schedule.ending, step, first_free, Moment.now()))
 
     def _next_schedule(self) -> Schedule:
-        progress, settings = self.roll.progress, self.run.settings
+        progress = self.roll.progress
         assert progress
         reports = [member.report for member in self.roll.in_state(State.TRAINING)]
-        if not settings.get("follow_link") or not reports:
+        if not self.run.follows_link or not reports:
             return progress.schedule
         seconds = max(each.step_seconds for each in reports), max(each.turn_seconds for each in reports)
         return self.pacer.schedule_from(progress.turn, progress.schedule, self.roll.final_step, *seconds)
@@ -215,7 +216,7 @@ class Stage:
         history, roll, steps = self.history, self.roll, self.roll.final_step
         if not roll.progress or history.shared.missing():
             return None
-        marks = {"before the decay": self.run.decay_from, "half-way": (self.run.parent_step + steps) // 2}
+        marks = {"before the decay": self.run.decay_from, "half-way": (self.run.first_step + steps) // 2}
         passed = [kind for kind, mark in marks.items() if mark and history.step <= mark < roll.step_after(history.head)]
         kind = "end" if roll.is_finished else next(iter(passed), None)
         if not kind or any(

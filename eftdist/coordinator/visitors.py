@@ -67,7 +67,9 @@ class Visitors:
         project, point = self._project, self._point(snapshot)
         record, story = project.records[point.stage], project.story(point.stage, point.step, point.by_member)
         ending = record.budget.ending_now() if record.budget else None
-        await connection.send(p.Described(record.run, record.name, point.step, point.tokens, story, ending))
+        await connection.send(
+            p.Described(record.run, record.name, point.step, point.tokens, story, ending, point.data_place)
+        )
         files = self._ledger.blob(record.files).read_bytes() if record.files else msgspec.msgpack.encode({})
         for span in chunk_spans(len(files)):
             await connection.send(p.FilesChunk(span.start, len(files), files[span]))

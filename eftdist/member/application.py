@@ -8,7 +8,8 @@ from pathlib import Path
 from eftdist.errors import BadInput, Failure, Paused, StageIsOver
 from eftdist.launcher.rank import Rank
 from eftdist.member.description import describe_run, explain_difference, model_files
-from eftdist.member.node_folder import NodeFolder, Place, data_key
+from eftdist.member.node_folder import NodeFolder, Place
+from eftdist.member.recipe import StageRecipe
 from eftdist.parallel.measure import LinkSpeed
 from eftdist.rounds.coordinator_link import CoordinatorLink
 from eftdist.rounds.costs import relayed_rate
@@ -116,7 +117,11 @@ class Application:
             raise StageIsOver("the project has moved on to another stage")
         if rounds.stage and not world.rank:
             folder.write_place(
-                Place(rounds.stage, turns.index, place.data_key if place and place.data_key else data_key(run))
+                Place(
+                    rounds.stage,
+                    turns.index,
+                    place.data_key if place and place.data_key else StageRecipe.of(run).data_key,
+                )
             )
         if outcome.pause:
             raise Failure(outcome.gave_up) if outcome.gave_up else Paused("stopped before it had a place in the run")

@@ -3,7 +3,9 @@
 The owner needs no copy of data that stays as it is. Each node works out its rows for itself.
 """
 
+import json
 import math
+import secrets
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +17,8 @@ from eftdist.data.mixture import position_after
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import Machine
 from eftdist.member import join, shared_data
-from eftdist.member.description import LOCAL_FILES, corpus_files, model_files, shared_settings
+from eftdist.member.description import LOCAL_FILES, corpus_files, describe_stage, model_files, shared_settings
+from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net import visitor
@@ -35,18 +38,21 @@ _ANY_MACHINE = Machine(0, "CPU", 2**40, False, 1, None)
 # Beside what every branch keeps: these decide how the coordinator stores the weights, or only matter at the start.
 FIXED = ("tokenizer", "fork_from", "branch_from", "exchange", "fragments", "shapes", "init")
 _NEW_DATA = {"data", "val_data", "chat_template"}
+_SHAPE_THE_LOSS = ("mix", "seq_len", "document_attention", "eval_rows", "text_column", "txt_documents")
+_OF_THE_FIRST_STAGE = ("is_fork", "precision", "tokenizer_name", "base_name")
 _STEPS_CHECKED = 8  # whose rows are prepared here, to see that new data can be read
 
 
 def _parent_values(run: p.Run, given: Values) -> Values:
-    values, names = join.checked_settings(run.settings), [str(name) for name in run.settings["data"]]
+    settings = StageRecipe.of(run).settings
+    values, names = join.checked_settings(settings), [str(name) for name in settings["data"]]
     values |= join.own_rule_files(values, given) | {"data": names if len(names) > 1 else names[0], "tokenizer": "bytes"}
-    return values | ({"val_data": LOCAL_FILES} if run.settings.get("has_val_data") else {})
+    return values | ({"val_data": LOCAL_FILES} if settings.get("has_val_data") else {})
 
 
 def _tokens_in(seconds: float, now: Description, status: dict[str, Any]) -> float:
     """Returns how many tokens, with padding, the project trains on in this time, at its last measured speed."""
-    return seconds * (status["last_steps_per_s"] or 0) * now.run.settings["batch_size"] * now.run.settings["seq_len"]
+    return seconds * (status["last_steps_per_s"] or 0) * now.run.batch_size * now.run.seq_len
 
 
 def _planned_for_budget(given: Values, now: Description, status: dict[str, Any]) -> Values:
@@ -57,14 +63,14 @@ def _planned_for_budget(given: Values, now: Description, status: dict[str, Any])
 
 
 def _data_position(start: Description) -> dict[str, Any]:
-    run = start.run
-    if run.data_position:
-        return position_after(run.data_position, start.step, run.settings["batch_size"])
-    if run.origin and start.step == run.parent_step:  # no node has come for this stage
-        return run.origin["position"]
-    if run.origin or len(run.settings["data"]) > 1:
-        raise BadInput("the coordinator does not know the run's place in its data yet. Start any node once, and retry.")
-    return branch.position_of({"identity": run.identity, "step": start.step})
+    run, recipe = start.run, StageRecipe.of(start.run)
+    if start.data_place:
+        return position_after(json.loads(start.data_place), start.step, run.batch_size)
+    if recipe.origin and start.step == run.first_step:  # no node has come for this stage
+        return recipe.origin["position"]
+    if recipe.origin or len(recipe.settings["data"]) > 1:
+        raise BadInput("The coordinator does not know the run's place in its data yet. Start any node once, and retry.")
+    return branch.position_of({"identity": recipe.identity, "step": start.step})
 
 
 @dataclass
@@ -90,13 +96,15 @@ class _Change:
 
     def origin(self, start: Description) -> dict[str, Any]:
         weights = by_content(f"stage {start.stage.number}", f"{start.step}:{start.stage.id}")
-        return {"identity": start.run.identity, "position": _data_position(start), "start": weights}
+        return {"identity": StageRecipe.of(start.run).identity, "position": _data_position(start), "start": weights}
 
     def read_new_data(self, start: Description, after: Settings, folder: Path, reporter: Reporter) -> None:
         if LOCAL_FILES in (*([after.data] if isinstance(after.data, str) else after.data), after.val_data):
             raise BadInput("checking this change needs the run's own files, so give them by --data and --val-data")
         join.write_stand_in(folder, start, (origin := self.origin(start))["start"], origin)
-        where: Values = join.stand_in_values(start.run.settings | {"is_branch": True}, folder) | {"out": str(folder)}
+        where: Values = join.stand_in_values(StageRecipe.of(start.run).settings | {"is_branch": True}, folder) | {
+            "out": str(folder)
+        }
         settings = replace(after, **where, steps=min(after.steps, start.step + _STEPS_CHECKED))
         self.job = make_job(settings, _ANY_MACHINE, planned_model(settings), reporter)
         known = msgspec.json.decode(start.files["config.json"])["vocab_size"]
@@ -104,17 +112,28 @@ class _Change:
             raise BadInput(f"the new data or template needs more tokens than the model's {known:,}")
 
     def next_stage(self, start: Description) -> p.NextStage:
-        parent, (_, after), origin = start.run, self.settings(start, Reporter()), self.origin(start)
-        after = replace(after, commits=self.job.settings.commits) if self.job else after
-        kept = {name: parent.settings.get(name) for name in ("is_fork", "precision", "tokenizer_name", "base_name")}
-        corpus, shared_files = parent.corpus, parent.shared_files
+        parent, (before, after), origin = start.run, self.settings(start, Reporter()), self.origin(start)
+        parent_recipe = StageRecipe.of(parent)
+        corpus, shared_files = parent_recipe.corpus, parent.shared_files
         if self.job:
+            after = replace(after, commits=self.job.settings.commits)
             corpus, shared_files = corpus_files(self.job.files), self.shared_files or []
-        settings = shared_settings(after) | kept | {"is_branch": True}
+        kept = {name: parent_recipe.settings.get(name) for name in _OF_THE_FIRST_STAGE}
         identity = identity_settings(after) | {"start": origin["start"]}
-        run = p.Run(settings, identity, origin, corpus, parent.parameters, parent.blocks, None, shared_files)
-        if state := LrSchedule(after).state:
-            run.budget = replace(state.budget, earliest_end=self.earliest_end)
+        has_other_losses = self.job or any(getattr(before, name) != getattr(after, name) for name in _SHAPE_THE_LOSS)
+        run = describe_stage(
+            after,
+            LrSchedule(after),
+            StageRecipe(shared_settings(after) | kept | {"is_branch": True}, identity, origin, corpus),
+            parameters=parent.parameters,
+            blocks=parent.blocks,
+            first_step=start.step,
+            data_id=secrets.token_hex(8) if has_other_losses else parent.data_id,
+            shared_files=shared_files,
+            is_draft=True,
+        )
+        if run.budget:
+            run.budget = replace(run.budget, earliest_end=self.earliest_end)
         return p.NextStage(run, self.files)
 
 

@@ -5,12 +5,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from eftdist.member.recipe import CorpusFile, StageRecipe, must_match
 from eftdist.parallel.ownership import blocks_in
-from eftdist.rounds.net.protocol import CorpusFile, FirstWeights, Parameter, Run, SharedFile
+from eftdist.rounds.net.protocol import FirstWeights, Parameter, Run, SharedFile
 from eftdist.rounds.turns import Turns
 from eftdist.run.checkpoint.model_card import public_name
 from eftdist.run.checkpoint.run_folder import stored_form
-from eftdist.run.config.identity import Identity, differences
+from eftdist.run.config.identity import Identity, by_content, differences
 from eftdist.run.config.overrides import sources
 from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import RECIPE, RULE_FILE, RULE_SETTINGS, Settings
@@ -77,8 +80,15 @@ def differing_file(theirs: list[CorpusFile], ours: list[CorpusFile]) -> str | No
     return f"`{extra.name}` is not one of the run's files" if extra else None
 
 
-def explain_difference(ours: Run, theirs: Run) -> str:
-    found = differences(theirs.identity, {name: x for name, x in ours.identity.items() if name != "precision"})
+def explain_difference(own_run: Run, their_run: Run) -> str:
+    ours, theirs = StageRecipe.of(own_run), StageRecipe.of(their_run)
+    their_identity = {}
+    for name, value in their_run.must_match.items():
+        is_fingerprint = isinstance(value, str) and isinstance(ours.identity.get(name), dict)
+        their_identity[name] = theirs.identity.get(
+            name, by_content("the run's own", value) if is_fingerprint else value
+        )
+    found = differences(their_identity, ours.identity)
     file = differing_file(theirs.corpus, ours.corpus)
     if file and any(name.endswith(" rows") for name, _, _ in found):
         return f"this node's data differs from the run's: {file}"
@@ -106,26 +116,47 @@ def _first_weights(job: Job, turns: Turns) -> FirstWeights | None:
     return FirstWeights(checksums, seed=s.seed, std=job.model.config.initializer_range, init=s.init)
 
 
+def describe_stage(s: Settings, schedule: LrSchedule, recipe: StageRecipe, **rest: Any) -> Run:
+    """`rest` are the fields that do not follow from the settings."""
+    return Run(
+        precision=recipe.settings["precision"],
+        steps=s.steps,
+        warmup_end=s.start_step + s.warmup,
+        decay_from=schedule.last_step_at_peak if schedule.holds_peak else None,
+        budget=schedule.state.budget if schedule.state else None,
+        batch_size=s.batch_size,
+        seq_len=s.seq_len,
+        fragments=s.fragments,
+        sync_every=s.sync_every,
+        follows_link=bool(s.follow_link),
+        outer_lr=s.outer_lr,
+        outer_beta=s.outer_beta or 0.0,
+        recipe=msgspec.msgpack.encode(recipe),
+        must_match=must_match(recipe.identity),
+        about={name: recipe.settings.get(name) for name in ("data", "tokenizer_name", "base_name")},
+        **rest,
+    )
+
+
 def describe_run(
     job: Job, model: Any, engine: Engine, turns: Turns, schedule: LrSchedule, shared_files: list[SharedFile]
 ) -> Run:
     """Every rank must call it."""
-    s, mixture, first_step = job.settings, job.mixture, job.origin["position"]["step"] if job.origin else 0
+    s, mixture, origin = job.settings, job.mixture, job.origin
+    if origin:
+        origin = _without_paths(origin) | {"identity": _without_paths(origin["identity"])}
+    corpus = corpus_files(job.files) if turns.node.leads else []
     rows = mixture.of_step(s.steps, s.batch_size, s.seed)
-    origin = job.origin and _without_paths(job.origin) | {"identity": _without_paths(job.origin["identity"])}
-    return Run(
-        shared_settings(job.settings),
-        _without_paths(job.identity),
-        origin,
-        corpus_files(job.files) if turns.node.leads else [],
-        _parameters(model, engine),
-        turns.state.blocks,
-        _first_weights(job, turns),
-        shared_files,
-        mixture.position(first_step),
-        schedule.last_step_at_peak if schedule.holds_peak else None,
-        int(mixture.spans(rows)[1].sum()) / max(1, int(mixture.predicted(rows).sum())),
-        schedule.state.budget if schedule.state else None,
+    return describe_stage(
+        s,
+        schedule,
+        StageRecipe(shared_settings(s), _without_paths(job.identity), origin, corpus),
+        parameters=_parameters(model, engine),
+        blocks=turns.state.blocks,
+        first_weights=_first_weights(job, turns),
+        first_step=origin["position"]["step"] if origin else 0,
+        tokens_a_target=int(mixture.spans(rows)[1].sum()) / max(1, int(mixture.predicted(rows).sum())),
+        shared_files=shared_files,
     )
 
 

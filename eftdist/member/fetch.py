@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from eftdist.member.join import checked_files, checked_settings
+from eftdist.member.recipe import StageRecipe
 from eftdist.models.architectures import declare_context, token_ids_in
 from eftdist.models.spec import model_spec
 from eftdist.parallel.codec import BLOCK
@@ -24,11 +25,11 @@ from eftdist.storage import require_unused
 
 def _write_model(description: Description, shared: Path, folder: Path) -> None:
     """`shared` holds the weights as float32 blocks."""
-    values, files = checked_settings(description.run.settings), checked_files(description.files)
+    values, files = checked_settings(StageRecipe.of(description.run).settings), checked_files(description.files)
     config = json.loads(files["config.json"])
     spec = model_spec(values["model"], int(config["vocab_size"]), values["seq_len"], token_ids=token_ids_in(config))
     declare_context(spec.config, max(config.get("max_position_embeddings", 0), values["seq_len"]))
-    dtype = torch.float32 if description.run.settings["precision"] == "fp32" else torch.bfloat16
+    dtype = torch.float32 if description.run.precision == "fp32" else torch.bfloat16
     weights = {name: x.detach() for name, x in spec.build(dtype, torch.device("cpu"), 0).named_parameters()}
     flat = torch.from_file(str(shared), shared=False, size=description.run.blocks * BLOCK, dtype=torch.float32)
     for each in description.run.parameters:

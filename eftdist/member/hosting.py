@@ -19,6 +19,7 @@ from eftdist.launcher.addresses import family, names_loopback, resolve_address
 from eftdist.launcher.placement import Placement
 from eftdist.launcher.rendezvous import reserve_port
 from eftdist.member.node_folder import NodeFolder
+from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite, read_secret
@@ -67,7 +68,7 @@ def settings_of_the_run(invite: Invite, given: Values, s: Settings) -> Values:
     if RunFolder(Path(s.out)).stored_settings():
         return {}
     try:
-        theirs = visitor.describe(invite).run.settings
+        theirs = StageRecipe.of(visitor.describe(invite).run).settings
     except visitor.NotYet:
         return {}
     names = [

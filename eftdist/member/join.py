@@ -16,7 +16,8 @@ from eftdist.errors import BadInput
 from eftdist.launcher.hardware import probe
 from eftdist.member import shared_data
 from eftdist.member.description import LOCAL_FILES, SHARED_SETTINGS, corpus_files, differing_file
-from eftdist.member.node_folder import SHARED_DATA, STAND_IN, NodeFolder, Place, data_key
+from eftdist.member.node_folder import SHARED_DATA, STAND_IN, NodeFolder, Place
+from eftdist.member.recipe import StageRecipe
 from eftdist.models.shapes import find_model
 from eftdist.models.side_files import SIDE_FILES
 from eftdist.reporter import Reporter
@@ -101,37 +102,37 @@ def stand_in_values(described: dict[str, Any], folder: Path) -> Values:
 def set_up(folder: NodeFolder, invite: Invite, description: Description, given: Values, reporter: Reporter) -> None:
     """Writes the folder of a stage that has yet to take a step here, so that joining is then a resume. The stage
     before it is put away only once this one has all that it needs."""
-    run, before = description.run, folder.place()
-    values = checked_settings(run.settings)
+    run, recipe, before = description.run, StageRecipe.of(description.run), folder.place()
+    values = checked_settings(recipe.settings)
     checked_files(description.files)
     stored = (before and (folder.of_stage(before.stage).stored_settings() or folder.stored_settings())) or {}
     values |= own_rule_files(values, given)
     if not stored:
         folder.check_usable(resume=False)
-    if before and stored and before.data_key == data_key(run):
+    if before and stored and before.data_key == recipe.data_key:
         values |= {name: stored[name] for name in ("data", "val_data") if name in stored}
     else:
         shared = shared_data.download(invite, run.shared_files, folder.path / SHARED_DATA, reporter)
-        values |= _corpus(run.settings, given, shared, takes_any_copy=not stored)
+        values |= _corpus(recipe.settings, given, shared, takes_any_copy=not stored)
     values |= {name: value for name, value in stored.items() if name in FIELDS and name not in RECIPE}
     values["precision"] = choose_precision(given.get("precision", stored.get("precision", AUTO)), probe())
-    settings = Settings(**values | stand_in_values(run.settings, folder.path / STAND_IN))
+    settings = Settings(**values | stand_in_values(recipe.settings, folder.path / STAND_IN))
     files = [entry for request in data_requests(settings) for entry in file_roles(request)]
-    if file := differing_file(run.corpus, corpus_files(files)):
+    if file := differing_file(recipe.corpus, corpus_files(files)):
         raise BadInput(f"this node's data differs from the run's: {file}")
     folder.path.mkdir(parents=True, exist_ok=True)
     with lock_folder(folder.path):
         if before and stored:
             folder.write_place(before)  # a folder from before there were stages is known only by its checkpoints
             folder.put_away(before.stage)
-        write_stand_in(folder.path / STAND_IN, description, run.identity.get("start"), run.origin)
+        write_stand_in(folder.path / STAND_IN, description, recipe.identity.get("start"), recipe.origin)
         folder.write_settings(settings)
-        folder.write_place(Place(description.stage, before.node if before else None, data_key(run)))
+        folder.write_place(Place(description.stage, before.node if before else None, recipe.data_key))
 
 
 def default_folder(description: Description) -> NodeFolder:
     """Returns the first of runs/NAME, runs/NAME-2 and so on that is this project's, or is free."""
-    name = Path(default_out(checked_settings(description.run.settings))).absolute()
+    name = Path(default_out(checked_settings(StageRecipe.of(description.run).settings))).absolute()
     for number in count(1):
         folder = NodeFolder(name if number == 1 else name.with_name(f"{name.name}-{number}"))
         place = folder.place()

@@ -7,20 +7,15 @@ from pathlib import Path
 import msgspec
 
 from eftdist.errors import BadInput, gist
-from eftdist.rounds.net.protocol import Run, StageName
+from eftdist.rounds.net.protocol import StageName
 from eftdist.run.checkpoint.format import saved_steps
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.storage import digest, sync, write_bytes
+from eftdist.storage import sync, write_bytes
 
 STAND_IN = "from-the-run"
 SHARED_DATA = "shared-data"
 _PLACE = "project.json"
 _OF_A_STAGE = ("checkpoints", "model", "metrics.jsonl", "summary.json", "files.json", "scores.json", STAND_IN)
-
-
-def data_key(run: Run) -> str:
-    """It is the same for two stages that train on the same data."""
-    return digest([run.settings["data"], sorted(file.content for file in run.corpus)])
 
 
 class Place(msgspec.Struct):

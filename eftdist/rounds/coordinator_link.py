@@ -41,7 +41,7 @@ class CoordinatorLink(Link):
         self._connection: Connection | None = None
         self._undecided: dict[int, bytes] = {}  # this node's messages by turn, until the coordinator has answered
         self._hash = hello.position.hash if hello.position else ""  # of the turns that have arrived
-        self._validated: p.Validated | None = None
+        self._latest: dict[type, msgspec.Struct] = {}  # of each kind of message that a new connection repeats
         self._is_leaving = self._is_closing = self._has_had_a_damaged_turn = False
         self._forget_connection()
         self._wake, self._flushed = asyncio.Event(), threading.Event()
@@ -120,8 +120,8 @@ class CoordinatorLink(Link):
             self._undecided.clear()
             if self._has_had_a_damaged_turn:  # so that the weights come by download, and not through that turn again
                 message, self._has_had_a_damaged_turn = p.Holdings([None] * len(message.fragments)), False
-        if isinstance(message, p.Validated):
-            self._validated = message
+        if isinstance(message, p.Validated | p.DataPlace):
+            self._latest[type(message)] = message
         self._is_leaving = self._is_leaving or isinstance(message, p.Leaving)
         if self._connection:
             self._control.append(message)
@@ -231,8 +231,8 @@ class CoordinatorLink(Link):
                 self._waiting_for, self.wants_weights = waiting_for, wants_weights
             case p.Welcome(node, terms, stage):
                 self._hello.node, self._hello.stage, self._timeout = node, stage, terms.timeout
-                if self._validated:  # the last connection may have lost it
-                    self._add_control(self._validated)
+                self._control.extend(self._latest.values())  # the last connection may have lost them
+                self._wake.set()
                 self._events.put(message)
             case p.TakeRows():
                 self._start(message)

@@ -15,6 +15,7 @@ class NewWeights(NamedTuple):
 
     step: int
     tokens: int  # that the run has trained on
+    data_place: bytes | None = None  # as another node reported it, at that step or a little before
 
 
 class Wait(NamedTuple):

@@ -6,7 +6,7 @@ gives it rows again, and makes it wait. Every rank of the node gets the same eve
 
 import math
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +81,7 @@ class Rounds:
         self._has_asked_to_save = self._has_warned_of_few_rounds = False
         self._published: dict[str, Any] = {}  # the last line of metrics.jsonl
         self._tokens_a_row = 0.0  # in the last step
+        self._next_data_place = 0  # the step from which one is due
         self.stage: p.StageName | None = None  # as the coordinator names it
 
     def seat(self, roster: list[Seat]) -> None:
@@ -235,7 +236,7 @@ class Rounds:
             turns.move_to(max(turns.steps, start.step), start.turn)
             self._reporter.note(f"Joined the run after step {turns.steps:,}, as node {turns.index}.")
             self._stopwatch.restart()
-            yield NewWeights(turns.steps, self._tokens)
+            yield NewWeights(turns.steps, self._tokens, start.data_place)
 
     def _lose_rows(self, order: p.CatchUp) -> Iterator[Event]:
         if order.why:
@@ -325,6 +326,11 @@ class Rounds:
             samples = [p.Sample(each["prompt"][:4096], each["text"][:4096]) for each in record.get("samples", ())]
             self._link.post(p.Validated(record["step"], min(record["val_loss"], 1e18), samples))
         self._report()
+
+    def report_data_place(self, step: int, serialize: Callable[[], bytes]) -> None:
+        if self.stage and step >= self._next_data_place:
+            self._link.post(p.DataPlace(step, serialize()))
+            self._next_data_place = step + self.turns.schedule.sync_every
 
     def _report(self) -> None:
         watch, steps = self._stopwatch, self.turns.steps

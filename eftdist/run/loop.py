@@ -1,5 +1,6 @@
 """The training loop, which is the same on one rank and on many."""
 
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ def train(trainer: "Trainer") -> Exit:
                 trainer.record(trainer.recorder.measure(step, lr, loss))
 
             has_jumped = trainer.take_new_weights()
+            trainer.report_data_place()
             leaves = outcome.pause or trainer.step >= trainer.last_step
             trainer.save_if_due(requested=outcome.save or has_jumped, leaves=leaves)
             if leaves or has_jumped:  # the batches that were read ahead are of other steps
@@ -92,6 +94,7 @@ class Trainer:
         self.recorder.begin()
         if self.take_new_weights() and self.step < self.last_step:
             self.save_if_due(requested=True, leaves=False)  # so that this node's folder alone is enough to go on
+        self.report_data_place()
         if self.settings.fork_from and not self.step:  # what the trained weights are worth, to compare with
             self.recorder.add_validation(0, self.validate())
 
@@ -109,6 +112,9 @@ class Trainer:
             own = self.clock.ending(ending, step, step, Moment.now())
             ending = self.peers.ending = Ending(*self.rank.world.gather(own)[0])
         self.schedule.follow(ending, step)
+
+    def report_data_place(self) -> None:
+        self.peers.report_data_place(self.step, lambda: json.dumps(self.mixture.position(self.step)).encode())
 
     def take_new_weights(self) -> bool:
         """Moves on to the run's step, if this node has just caught up with it."""

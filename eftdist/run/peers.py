@@ -83,6 +83,9 @@ class EveryStep:
     def publish(self, record: dict[str, Any]) -> None:
         """Tells other machines of a line of metrics.jsonl."""
 
+    def report_data_place(self, step: int, serialize: Callable[[], bytes]) -> None:
+        """Tells a coordinator, now and then, where the run stands in its data after this step."""
+
     def leave(self) -> None:
         """Called where this node stops before the end, ahead of its last save."""
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from eftdist.rounds.net import visitor
+from eftdist.rounds.net import protocol, visitor
 from eftdist.rounds.net.invite import Invite
 from eftdist.tools.experiments import network
 from tests.harness import free_port
@@ -67,6 +67,11 @@ class Homes:
         """Waits until a home has taken that many more steps, with that many nodes training."""
         since = self.last(home)["step"]
         command.until(lambda: (last := self.last(home))["step"] > since + steps and nodes in (None, last.get("nodes")))
+
+
+def small_run(**fields):
+    usual = {"parameters": [], "blocks": 1, "steps": 10**6, "batch_size": 9, "seq_len": 8, "fragments": 4}
+    return protocol.Run(**usual | fields)
 
 
 def send(command, number):

@@ -45,6 +45,7 @@ from eftdist.rounds.node import Node
 from eftdist.rounds.state import OuterState
 from eftdist.rounds.turns import Turns
 from eftdist.rounds.weights import PlainWeights
+from tests.coordinator.conftest import small_run
 
 SECRET, SIZES, TELLTALE = b"0123456789abcdef", (700, 90_000), "a-setting-that-must-stay-private"
 
@@ -68,10 +69,8 @@ class SmallNode:
         self.params = [torch.linspace(1, 2, size) for size in SIZES]
         state = OuterState(PlainWeights(self.params), fuse=False, has_momentum=beta > 0)
         self.loop = Turns(state, Node(Group(None, torch.device("cpu"), Meter()), [0]), node, 4, 4)
-        settings = {"steps": 10**6, "batch_size": 9, "fragments": 4, "outer_lr": 0.8, "outer_beta": beta, "x": TELLTALE}
-        settings["seq_len"] = 8
         layout = [p.Parameter("a", [SIZES[0]], 0), p.Parameter("b", [SIZES[1]], 6)]
-        run = p.Run(settings, {}, None, [], layout, state.blocks)
+        run = small_run(parameters=layout, blocks=state.blocks, outer_lr=0.8, outer_beta=beta, recipe=TELLTALE.encode())
         hello = p.Hello("one", node, 1, None, run, p.Terms(nodes, nodes, 30), p.TurnPosition(0, 0, self.loop.schedule))
         self.link = CoordinatorLink(invite, hello, {"config.json": b"{}"})
         self.waited_for, self._chance = set(), torch.Generator().manual_seed(node)
@@ -228,7 +227,7 @@ def test_screening_remembers_the_usual_size_through_a_restart(tmp_path):
 
 @pytest.mark.parametrize("number", [float("nan"), float("inf"), -1.0])
 def test_numbers_that_would_poison_the_others_do_not_get_in(number):
-    hello = p.Hello("one", 0, 1, number, p.Run({}, {}, None, [], [], 1), None, None)
+    hello = p.Hello("one", 0, 1, number, small_run(), None, None)
     for message in (hello, p.Heartbeat(p.Report(step_seconds=number)), p.Received(0, number)):
         with pytest.raises(msgspec.ValidationError):
             msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=p.ToCoordinator)

@@ -27,10 +27,10 @@ from eftdist.rounds.node import Node
 from eftdist.rounds.state import OuterState
 from eftdist.rounds.turns import Turns
 from eftdist.rounds.weights import PlainWeights
+from tests.coordinator.conftest import small_run
 
 SECRET, FRAGMENTS, STEPS = b"0123456789abcdef", 2, 24
 NODES = st.integers(0, 2)
-SETTINGS = {"steps": STEPS, "batch_size": 9, "seq_len": 8, "fragments": FRAGMENTS, "outer_beta": 0.0}
 
 
 @dataclass
@@ -113,7 +113,7 @@ class Histories(RuleBasedStateMachine):
         box.member.needs = history.head
 
     def hello(self, box, stage):
-        run = p.Run(SETTINGS, {}, None, [], [p.Parameter("w", [256], 0)], 2)
+        run = small_run(parameters=[p.Parameter("w", [256], 0)], blocks=2, steps=STEPS, fragments=FRAGMENTS)
         position = p.TurnPosition(box.turns.steps, box.turns.turn, box.turns.schedule, box.turns.hash)
         return p.Hello(str(self.now), box.turns.index, 1, None, run, p.Terms(1, 1, 1e9), position, stage=stage)
 

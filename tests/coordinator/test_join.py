@@ -1,12 +1,15 @@
 """What a run sends to `eftdist join` is data: it can name no code to run, and no path to read or write."""
 
+import msgspec
 import pytest
 
 from eftdist.errors import BadInput
 from eftdist.member.join import default_folder, set_up
+from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.visitor import Description
+from tests.coordinator.conftest import small_run
 
 SETTINGS = {"model": "llama-9m", "opt": "eftom", "lr": 0.01, "warmup": 1, "precision": "fp32", "exchange": "local"}
 
@@ -19,7 +22,8 @@ def join(tmp_path, monkeypatch):
     (tmp_path / "private/diary").write_text("Dear diary")
 
     def join(files=None, shared=(), **settings):
-        run = p.Run(SETTINGS | {"data": ["c4"]} | settings, {}, None, [], [], 1, None, list(shared))
+        recipe = StageRecipe(SETTINGS | {"data": ["c4"]} | settings, {}, None, [])
+        run = small_run(recipe=msgspec.msgpack.encode(recipe), shared_files=list(shared))
         description = Description(run, p.StageName("ours", 1, "first"), 0, 0, files or {"config.json": b"{}"}, {}, None)
         set_up(folder := default_folder(description), None, description, {}, Reporter())
         return folder

@@ -48,12 +48,6 @@ class FirstWeights(Struct):
     init: str | None = None
 
 
-class CorpusFile(Struct):
-    name: str
-    role: str  # train or validation
-    content: str  # a fingerprint
-
-
 class SharedFile(Struct):
     """A file of a local corpus that goes through the coordinator."""
 
@@ -63,36 +57,41 @@ class SharedFile(Struct):
     size: Count
 
 
-class Run(Struct):
-    """Describes a run. The first node gives it, and the coordinator passes it on to those who join."""
+class Run(Struct, kw_only=True):
+    """All that a coordinator needs to know of one stage. The first node gives it, or the owner for a later stage."""
 
-    settings: dict[str, Any]  # as in config.yaml, with no path of any machine
-    identity: dict[str, Any]
-    origin: dict[str, Any] | None  # of a branch
-    corpus: list[CorpusFile]
     parameters: list[Parameter]  # in the model's own order
     blocks: Positive
+    precision: str = "fp32"  # to which the first weights are rounded
     first_weights: FirstWeights | None = None
-    shared_files: list[SharedFile] = []
-    data_position: dict[str, Any] | None = None  # at the run's first step
-    decay_from: Count | None = None  # the last step at the peak rate, if the schedule holds that
-    tokens_a_target: Amount = 1.0  # messages count the tokens that are predicted
+
+    first_step: Count = 0  # the stage goes on after this step
+    steps: Positive  # the last step. Under a budget, the greatest that it may be
+    warmup_end: Count = 0  # the last step of the warm-up
+    decay_from: Count | None = None  # the last step at the peak rate, if the schedule holds that rate
     budget: Budget | None = None
+    batch_size: Positive  # rows in a step, over all nodes
+    seq_len: Positive  # tokens in a row
+    tokens_a_target: Amount = 1.0  # messages count only the tokens that are predicted
 
-    def is_same(self, other: "Run") -> bool:
-        """Files and corpora count by their fingerprints. Decisions carry the outer loop's settings, and precision is
-        each node's own choice."""
+    fragments: Positive
+    sync_every: Positive | None = None  # None leaves a round's length to the nodes, or as the stage before had it
+    follows_link: bool = False  # the coordinator keeps fitting that length to the links
+    outer_lr: Amount | None = None  # None follows the number of nodes
+    outer_beta: Amount = 0.0
 
-        def content(entry: Any) -> Any:
-            return entry.get("content", entry) if isinstance(entry, dict) else entry
+    # The coordinator only compares, stores or passes on the rest.
+    recipe: bytes = b""  # what a newcomer needs to set itself up. `member.recipe` packs that of `eftdist pretrain`
+    must_match: dict[str, Any] = {}  # settings and fingerprints, by name
+    data_id: str = ""  # the losses of two stages can be compared if this is equal
+    about: dict[str, Any] = {}  # for the model's card
+    shared_files: list[SharedFile] = []
+    is_draft: bool = False  # the owner wrote it without the data, so the stage's first node completes it
 
-        names = (self.identity.keys() & other.identity.keys()) - {"sync_every", "outer_lr", "precision"}
-        return all(content(self.identity[name]) == content(other.identity[name]) for name in names)
-
-    @property
-    def parent_step(self) -> int:
-        """The step of the checkpoint that a branch starts from, and 0 for any other run."""
-        return int(self.origin["start"]["content"].partition(":")[0]) if self.origin else 0
+    def matches(self, must_match: dict[str, Any]) -> bool:
+        """A name that only one side knows, as between releases, is left out."""
+        names = self.must_match.keys() & must_match.keys()
+        return all(self.must_match[name] == must_match[name] for name in names)
 
 
 class Terms(Struct):
@@ -167,6 +166,13 @@ class Validated(_Message):
     step: Count
     loss: Amount
     samples: Annotated[list[Sample], Meta(max_length=16)]
+
+
+class DataPlace(_Message):
+    """Where the run stands in its data after a step. Only nodes can read the content."""
+
+    step: Count
+    content: Annotated[bytes, Meta(max_length=2**19)]
 
 
 class MessageChunk(_Message):
@@ -303,6 +309,7 @@ class TakeRows(_Message):
     first_new_turn: Count  # earlier ones were decided before now
     schedule: Schedule
     roster: list[Seat]
+    data_place: bytes | None = None  # the last that a node reported up to `step`
 
 
 class CatchUp(_Message):
@@ -358,13 +365,14 @@ class Described(_Message):
     tokens: Count
     story: dict[str, Any]  # for the model's card
     ending: Ending | None  # under a budget
+    data_place: bytes | None  # the last that a node reported up to `step`
 
 
 class Answer(_Message):
     content: dict[str, Any]
 
 
-_FromNode = Hello | Heartbeat | Validated | MessageChunk | Received | Needs | Holdings | Leaving
+_FromNode = Hello | Heartbeat | Validated | DataPlace | MessageChunk | Received | Needs | Holdings | Leaving
 _FromVisitor = Ask | PutFile | GetFile | Admit | Revoke | Change | NextStage
 _ToNode = Welcome | Pulse | TakeRows | CatchUp | Download | Uploaded | PartChunk | Decided | WantFragment | WantFiles
 _EitherWay = FragmentChunk | FilesChunk | DataChunk

@@ -31,11 +31,12 @@ class Description(NamedTuple):
     tokens: int  # trained on up to that step
     files: dict[str, bytes]  # the model's config and tokenizer
     story: dict[str, Any]  # for the model's card
-    ending: Ending | None  # under a budget
+    ending: Ending | None = None  # under a budget
+    data_place: bytes | None = None  # the last that a node reported up to `step`
 
     @property
     def last_step(self) -> int:
-        return self.ending.step if self.ending else self.run.settings["steps"]
+        return self.ending.step if self.ending else self.run.steps
 
 
 async def _expect(connection: Connection, kind: type[Answer]) -> Answer:
@@ -68,15 +69,7 @@ async def _read_description(connection: Connection) -> Description:
         packed.extend(chunk.data)
         if len(packed) >= chunk.size:
             files = msgspec.msgpack.decode(packed, type=dict[str, bytes])
-            return Description(
-                described.run,
-                described.stage,
-                described.step,
-                described.tokens,
-                files,
-                described.story,
-                described.ending,
-            )
+            return Description(files=files, **msgspec.structs.asdict(described))
 
 
 @contextmanager
