@@ -3,8 +3,8 @@
 import argparse
 import json
 import math
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import islice, pairwise
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -13,7 +13,9 @@ from typing import Any, cast
 
 import tokenizers
 
-from eftdist.data.sources import find_source
+from eftdist.data.reading.pieces import Cursor, Reader
+from eftdist.data.request import DataRequest
+from eftdist.data.sources import find_source, local_choices
 from eftdist.errors import Exit
 from eftdist.launcher.hardware import probe
 from eftdist.reporter import Reporter
@@ -41,6 +43,12 @@ def shape(width: int, layers: int, *, qk_norm: bool) -> Values:
     return {"model_type": "qwen3" if qk_norm else "llama"} | sizes | heads
 
 
+def texts_of(data: str) -> Iterator[str]:
+    request = DataRequest([data], "bytes", seq_len=2, pack=True, eval_rows=1)
+    source = find_source(data, local_choices(data, None), request, None, Reporter())
+    return (found.content for found in Reader(source.train, Cursor()).read(math.inf) if isinstance(found.content, str))
+
+
 def arguments(description: str | None, steps: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", required=True, help="local files of real text, such as a shard of C4")
@@ -61,8 +69,7 @@ def small_run(args: argparse.Namespace, vocabulary: int = VOCABULARY) -> dict[st
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=vocabulary, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
         )
-        documents = find_source(args.data, None, "text", Reporter()).train[0].documents()
-        bpe.train_from_iterator((text for text, _ in zip(documents, range(5000), strict=False)), trainer)
+        bpe.train_from_iterator(islice(texts_of(args.data), 5000), trainer)
         args.out.mkdir(parents=True, exist_ok=True)
         bpe.save(str(path))
     rows = {

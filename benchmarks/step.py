@@ -71,9 +71,7 @@ def contend(job: Job, make: Any, options: tuple[Any, ...], warmup: int, out: Pat
     torch.set_num_threads(job.machine.cores)
     s, device = job.settings, torch.device("cuda" if job.machine.gpus else "cpu")
     step, rows = make(job, device, *options)
-    batches = Batcher(0, 1, rows, device.type == "cuda").steps(
-        job.rows("train"), range(1, s.steps + 1), s.batch_size, 0
-    )
+    batches = Batcher(0, 1, rows, device.type == "cuda").steps(job.corpus.stream().rows_at_once, range(1, s.steps + 1))
     speeds = [batch.tokens / timed(partial(step, batch), device) for _, batch in batches]
     out.write_text(json.dumps({"speeds": speeds[warmup:], "memory": peak_memory(device)}))
 

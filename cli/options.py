@@ -34,7 +34,7 @@ def _parameter(name: str, show_default: bool) -> inspect.Parameter:
     if about["parse"] is parse_switch:
         kind, option = bool | None, typer.Option(None, f"{flag(name)}/--no-{flag(name)[2:]}", **style)
     else:
-        kind = list[str] | None if name == "data" else str | None
+        kind = list[str] | None if name in ("data", "val_data") else str | None
         option = typer.Option(None, flag(name), metavar=about["metavar"], **style)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 

@@ -13,8 +13,8 @@ from eftdist.run.config.settings import FIELDS, RULE_SETTINGS, parse
 from eftdist.tools import service
 
 _INVITE_SCHEME = "eftdist://"
-_PATHS = ("invite", "out", "val_data", "cache_dir", "offload_dir", "secret_file")
-_PATHS_OR_NAMES = ("data", *RULE_SETTINGS)
+_PATHS = ("invite", "out", "cache_dir", "offload_dir", "secret_file")
+_PATHS_OR_NAMES = ("data", "val_data", *RULE_SETTINGS)
 
 
 def _check_command(command: str) -> None:

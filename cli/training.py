@@ -78,24 +78,19 @@ def prepare(
         ),
     ] = None,
 ) -> None:
-    """Tokenize as much of a corpus as a run needs."""
+    """Tokenize as much of a corpus as a run needs, for a machine with no network."""
     values = parse(flags)
-    from eftdist.data import cache
-    from eftdist.data.coverage import sample_rows
-    from eftdist.data.tokenizer import saved_tokenizer
-    from eftdist.run.config.overrides import data_requests, data_settings
+    from eftdist.data import prepare as preparing
+    from eftdist.run.config.overrides import data_draw, data_request, data_settings
 
-    requests = data_requests(data_settings(config, values, out))
-    if out and len(requests) > 1:
-        raise BadInput("--out holds one source. Prepare each by itself, and give pretrain all the folders.")
-    for request in requests:
-        with View() as view:
-            store = cache.prepare(request, view, out)
-        train, rows = store.splits["train"], counted(store.rows("train"), "training row")
+    settings = data_settings(config, values, out)
+    with View() as view:
+        results = list(preparing.prepare(data_request(settings), data_draw(settings).rows_after(0), view, out))
+    for each in results:
         terminal.say(
-            f"{store.folder} holds {rows} ({show_count(train.tokens)} tokens"
-            f"{', the whole source' * train.complete}) and {counted(store.rows('validation'), 'validation row')}."
+            f"{each.folder} holds {counted(each.rows, 'training row')} ({show_count(each.tokens)} tokens"
+            f"{', the whole source' * each.is_whole_source}) and {counted(each.validation_rows, 'validation row')}."
         )
         terminal.say("The first rows, with ⟦brackets⟧ around what is learnt:")
-        for number, row in enumerate(sample_rows(store, saved_tokenizer(store.folder)), 1):
+        for number, row in enumerate(each.samples, 1):
             terminal.say(f"  {number}. {row}")

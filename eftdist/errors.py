@@ -25,6 +25,11 @@ class BadInput(Failure):
     code = Exit.BAD_INPUT
 
 
+class SourceUnavailable(BadInput):
+    """Rows cannot be made just now: the hub is down, a file is gone, or the cache's disk is full. A new run stops
+    with this error, and a run that has begun waits."""
+
+
 class Diverged(Failure):
     code = Exit.DIVERGED
 

@@ -30,6 +30,13 @@ def parse_count(value: object) -> int:
     raise ValueError("a whole number such as 30000, 30_000 or 30k")
 
 
+def parse_bytes(value: object) -> int:
+    found = re.fullmatch(r"([\d.]+)([kmgt])(i?)b?", _tidy(value).replace(" ", ""))
+    if not found:
+        raise ValueError("a size, such as 20GB")
+    return round(parse_number(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
+
+
 def parse_switch(value: object) -> bool:
     words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
     if _tidy(value) not in words:

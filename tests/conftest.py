@@ -57,10 +57,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def short_text():
-    from eftdist.data.sources import find_source
-    from eftdist.reporter import Reporter
+    from eftdist.data.sources import builtin_documents
 
-    documents = list(find_source("builtin", None, "text", Reporter()).train[0].documents())[:100]
+    documents = builtin_documents()[:100]
     return "\n".join(" ".join(text.split())[: 5 + index * 7 % 60] for index, text in enumerate(documents))
 
 

@@ -43,10 +43,9 @@ def build_the_command_line():
 
 def fill_caches():
     from eftdist.config_files import shipped
-    from eftdist.data.sources import find_source
+    from eftdist.data.sources import builtin_documents
     from eftdist.launcher import hardware
     from eftdist.models.spec import model_spec
-    from eftdist.reporter import Reporter
 
     for path in (resources.files("eftdist") / "configs").iterdir():
         if path.name.endswith(".yaml"):
@@ -55,7 +54,7 @@ def fill_caches():
     for name in ("torch", "transformers", "accelerate"):
         importlib.metadata.version(name)
     hardware.core_flops()
-    find_source("builtin", None, "text", Reporter())
+    builtin_documents()
     model_spec("llama-9m", 384, 48)  # transformers sets much up for the first model that it builds
 
 

@@ -68,7 +68,7 @@ def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Pat
     optimizer = torch.optim.AdamW(module.parameters(), s.lr, weight_decay=s.weight_decay or 0, fused=True)
     forward, update = _stepper(module, optimizer, peer, s.batch_size)
     batcher, clock = Batcher(rank, 2, s.batch_size // 2, pin=False), time.perf_counter()
-    for step, batch in batcher.steps(job.rows("train"), range(1, s.steps + 1), s.batch_size, s.seed):
+    for step, batch in batcher.steps(job.corpus.stream().rows_at_once, range(1, s.steps + 1)):
         optimizer.param_groups[0]["lr"] = LrSchedule(s).rate(step)
         [micro_batch] = batch.micro_batches
         update(forward(micro_batch.ids, micro_batch.places) * 2 / batch.targets)
@@ -77,7 +77,7 @@ def train(job: Job, peer: str, rank: int, namespace: str, address: str, out: Pat
             seconds += time.perf_counter() - clock
             records.append({"step": step, "seconds": seconds})
             if validates:
-                loss, targets = summed_loss(module.loss, batcher, job.rows("validation"), Reporter())
+                loss, targets = summed_loss(module.loss, batcher, job.corpus.validation[0][0].rows, Reporter())
                 dist.all_reduce(total := torch.tensor(loss))
                 records[-1]["val_loss"] = total.item() / targets
             clock = time.perf_counter()

@@ -1,6 +1,5 @@
 """Measures the error that a bf16 gradient buffer adds over many micro-batches, beside that of bf16 compute."""
 
-import numpy as np
 import torch
 
 from benchmarks.common import arguments, job_of, show, small_run
@@ -16,7 +15,7 @@ def main() -> None:
         model = job.model.build(torch.bfloat16, torch.device("cpu"), 0).to(dtype)
         for param in model.parameters():
             param.grad_dtype = buffer
-        batch = Batcher(0, 1, 2, pin=False).batch(job.rows("train"), np.arange(2 * micro_batches))
+        batch = Batcher(0, 1, 2, pin=False).batch(job.corpus.typical_rows(2 * micro_batches))
         for micro_batch in batch.micro_batches:
             (job.model.loss(model, compiled=False, recompute=False)(micro_batch) / batch.targets).backward()
         return torch.cat([param.grad.flatten().float() for param in model.parameters()])

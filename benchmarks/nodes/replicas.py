@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from eftdist.data.rows import Rows
+from eftdist.data.rows import RowBatch
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, scalar, update
 from eftdist.parallel.codec import BLOCK
@@ -42,9 +41,8 @@ class Group:
     state: list[Tensor]
 
 
-def _ids_and_targets(rows: Rows, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-    ids, lengths = map(torch.from_numpy, rows.take(indices))
-    has_target = torch.arange(ids.shape[1]) < lengths[:, None] - 1
+def _ids_and_targets(rows: RowBatch) -> tuple[Tensor, Tensor]:
+    ids, has_target = torch.from_numpy(rows.ids), torch.from_numpy(rows.predicted).roll(-1, 1)
     return ids, torch.where(has_target, ids.roll(-1, 1), _IGNORED)
 
 
@@ -67,7 +65,7 @@ class Replicas:
 
     def __init__(self, job: Job, nodes: int) -> None:
         self.settings, self.nodes = job.settings, nodes
-        self._train_rows, self._validation_rows = job.rows("train"), job.rows("validation")
+        self._train_rows, self._validation_rows = job.corpus.stream(), job.corpus.validation[0][0].rows
         model = job.model.build(torch.float32, _CPU, job.settings.seed)
         groups = parameter_groups(model, cast(Any, job))  # It reads only the settings and the model's spec.
         self.flat = Flat([group["params"] for group in groups], None)
@@ -97,8 +95,7 @@ class Replicas:
 
     def gradients(self, step: int) -> Tensor:
         """Returns each node's gradient of its mean loss. Rows are dealt to the nodes in turn, as in a real run."""
-        indices = self._train_rows.of_step(step, self.settings.batch_size, self.settings.seed)
-        all_ids, all_targets = _ids_and_targets(self._train_rows, indices)
+        all_ids, all_targets = _ids_and_targets(self._train_rows.rows_at_once(step))
         gradients = torch.zeros_like(self.weights)
         for node in range(self.nodes):
             weights = self.weights[node].clone().requires_grad_()
@@ -122,6 +119,6 @@ class Replicas:
 
     @torch.no_grad()
     def validation_loss(self, weights: Tensor) -> float:
-        ids, targets = _ids_and_targets(self._validation_rows, np.arange(self._validation_rows.count))
+        ids, targets = _ids_and_targets(self._validation_rows.take_all())
         total = sum(self._loss(weights, *batch).item() for batch in zip(ids.split(64), targets.split(64), strict=True))
         return total / int((targets != _IGNORED).sum())

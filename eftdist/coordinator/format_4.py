@@ -1,12 +1,11 @@
 """Upgrades the ledger of a coordinator's folder of format 4, whose stages held the command line's own settings."""
 
-import json
 from typing import Any
 
 import msgspec
 
 from eftdist.coordinator.ledger import Ledger
-from eftdist.coordinator.records import Snapshot, StageRecord
+from eftdist.coordinator.records import StageRecord
 from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.net import protocol as p
 
@@ -21,6 +20,7 @@ def upgraded_record(old: dict[str, Any]) -> StageRecord:
     settings = {name: value for name, value in run["settings"].items() if name not in ("deadline", "ending")}
     first_step = int(run["origin"]["start"]["content"].partition(":")[0]) if run["origin"] else 0
     recipe = {"settings": settings, "identity": run["identity"], "origin": run["origin"], "corpus": run["corpus"]}
+    recipe["position"] = run.get("data_position")
     new = {name: run[name] for name in p.Run.__struct_fields__ if name in run}
     typed = ("precision", "steps", "batch_size", "seq_len", "fragments", "sync_every", "outer_lr", "outer_beta")
     new |= {name: settings[name] for name in typed if name in settings}
@@ -37,16 +37,7 @@ def upgraded_record(old: dict[str, Any]) -> StageRecord:
     record = msgspec.convert(old | {"run": new}, StageRecord)
     if budget:
         record.budget, record.run.budget = budget, budget.budget
-    if run.get("data_position"):
-        record.data_places = [p.DataPlace(first_step, json.dumps(run["data_position"]).encode())]
     return record
-
-
-def _upgrade_snapshots(ledger: Ledger, record: StageRecord) -> None:
-    for snapshot in ledger.read("snapshots", Snapshot, "stage = ?", record.name.number):
-        if record.data_places:
-            snapshot.data_place = record.data_places[0].content
-        ledger.write("snapshots", (snapshot.stage, snapshot.turn, snapshot.kind), snapshot, snapshot.blobs)
 
 
 def migrate(ledger: Ledger) -> None:
@@ -55,4 +46,3 @@ def migrate(ledger: Ledger) -> None:
             if "settings" in old["run"]:
                 record = upgraded_record(old)
                 ledger.write("stages", (record.name.number,), record, record.blobs)
-                _upgrade_snapshots(ledger, record)

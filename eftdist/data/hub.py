@@ -1,35 +1,40 @@
-"""Data sets on the Hugging Face hub, streamed through `datasets` one shard at a time."""
+"""The Hugging Face hub: names, quick first questions, and the files of a data set. The hub's own client retries."""
 
 import errno
+import io
 import queue
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from eftdist.data.documents import Document, RowReader, document
-from eftdist.errors import BadInput, Failure, gist
+import msgspec
+
+from eftdist.data.reading.formats import FORMATS, format_suffix
+from eftdist.errors import BadInput, Failure, SourceUnavailable, gist
 from eftdist.reporter import Reporter
+from eftdist.storage import digest, write_bytes
 
 Answer = TypeVar("Answer")
-
 
 NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(@[\w./-]+(:[\w.-]+)?)?")  # then a configuration, and a revision
 _REVISION = re.compile(r"@([^:]+)")
 C4 = "allenai/c4"
 # Naming the files spares `datasets` from listing the 100 other configurations, which the hub rate-limits.
 _C4_FILES = {"train": "en/c4-train.*.json.gz", "validation": "en/c4-validation.*.json.gz"}
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 OFFLINE_WAYS = (
     "Offline, pass --data builtin, local files or a folder from `eftdist prepare --out`, "
     "and --tokenizer bytes or a local folder."
 )
-_SLOW_SECONDS, _ANSWER_SECONDS = 5, 60
-# Seconds from a first try to the last: the window of the hub's rate limit, or longer if the hub says how long to wait.
-_PATIENCE, _PATIENCE_IF_ASKED = 300, 900
-_BUSY = (408, 429, 500, 502, 503, 504)
+_SLOW_SECONDS = 5
+_ANSWER_SECONDS = 60
+_REFUSED = (401, 403, 404)
+_RATE_LIMITED = 429
 
 
 def without_revision(name: str) -> str:
@@ -37,52 +42,24 @@ def without_revision(name: str) -> str:
 
 
 def revision_in(name: str) -> str | None:
-    return found[1] if (found := _REVISION.search(name)) else None
+    found = _REVISION.search(name)
+    return found[1] if found else None
 
 
-def _response(error: BaseException | None) -> Any:
-    """Finds the HTTP response behind an error, if there was one."""
+def _status(error: BaseException | None) -> int | None:
+    """Finds the HTTP status behind an error, if there was a response."""
     while error is not None and getattr(error, "response", None) is None:
         error = error.__cause__
-    return getattr(error, "response", None)
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _asked_pause(error: Exception) -> int:
-    """Gives the seconds in `Retry-After`, or those until the hub's own `RateLimit` window ends."""
-    headers = getattr(_response(error), "headers", {})
-    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    asked = asked or re.search(r"\br=0; ?t=(\d+)", headers.get("RateLimit", ""))
-    return int(asked[1]) if asked else 0
-
-
-def _is_dropped(error: BaseException | None) -> bool:
-    from httpx2 import NetworkError, RemoteProtocolError, TimeoutException
-
-    kinds = (NetworkError, RemoteProtocolError, TimeoutException)
-    return error is not None and (isinstance(error, kinds) or _is_dropped(error.__cause__))
-
-
-def with_retries(what: str, request: Callable[[], Answer], reporter: Reporter, *, reconnect: bool = True) -> Answer:
-    """Asks again while the hub is busy or the link is down, and no sooner than the hub says. Patience goes by the
-    clock, so that the retries that the hub's own client makes within `request` use it up, and do not multiply it."""
-    began, pause = time.monotonic(), 0
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            status = getattr(_response(error), "status_code", None)
-            if isinstance(error, Failure) or not (status in _BUSY or (reconnect and _is_dropped(error))):
-                raise
-            asked, cause = (
-                _asked_pause(error),
-                f"busy (HTTP {status})" if status else f"out of reach ({gist(error)[:100]})",
-            )
-            pause = max(min(2 * pause, 60), asked, 1)
-            if time.monotonic() - began + pause > (_PATIENCE_IF_ASKED if asked else _PATIENCE):
-                advice = "; `hf auth login` raises the limit" * (status == 429)
-                raise Failure(f"cannot get {what}: the hub stays {cause}. Run it again later{advice}.") from error
-            reporter.warn(f"the hub is {cause}; asking for {what} again in {pause} s")
-            time.sleep(pause)
+def _outage(what: str, error: Exception, advice: str = "") -> SourceUnavailable:
+    status = _status(error)
+    if status == _RATE_LIMITED:
+        return SourceUnavailable(f"cannot get {what}: the hub is busy (HTTP 429). `hf auth login` raises its limit.")
+    if status:
+        return SourceUnavailable(f"cannot get {what}: the hub answers with HTTP {status}.")
+    return SourceUnavailable(f"cannot reach the hub for {what} ({gist(error)[:100]}). {advice}".rstrip())
 
 
 def _with_deadline(what: str, question: Callable[[], Answer], reporter: Reporter) -> Answer:
@@ -109,20 +86,17 @@ def _with_deadline(what: str, question: Callable[[], Answer], reporter: Reporter
 
 def ask(what: str, question: Callable[[], Answer], reporter: Reporter | None = None) -> Answer:
     """Makes a first, small request, which fails at once with no network. The hub's own clients retry for minutes."""
-    reporter = reporter or Reporter()
     try:
-        return with_retries(what, partial(_with_deadline, what, question, reporter), reporter, reconnect=False)
-    except Failure:
-        raise
+        return _with_deadline(what, question, reporter or Reporter())
     except Exception as error:
-        if (status := getattr(_response(error), "status_code", None)) in (401, 403, 404):
+        if _status(error) in _REFUSED:
             raise BadInput(
-                f"{what} is not a local path, and the hub does not offer it (HTTP {status}). "
-                f"Check the name, or `hf auth login` if it is private. {OFFLINE_WAYS}"
+                f"{what} is not a local path, and the hub does not offer it (HTTP {_status(error)}). "
+                f"Check the name, or run `hf auth login` if it is private. {OFFLINE_WAYS}"
             ) from error
         if isinstance(error, OSError) and error.filename:
             raise BadInput(f"cannot ask the hub for {what}: {explain(error)}") from error
-        raise BadInput(f"cannot reach the hub for {what} ({gist(error)[:100]}). {OFFLINE_WAYS}") from error
+        raise _outage(what, error, OFFLINE_WAYS) from error
 
 
 def explain(error: Exception) -> str:
@@ -131,74 +105,155 @@ def explain(error: Exception) -> str:
     return gist(error) + (". Set HF_HOME to a folder that you can write to." if unwritable else "")
 
 
-def find_commit(name: str, reporter: Reporter) -> str:
-    """Gives the commit of the revision in `name`, or else the newest."""
-    from huggingface_hub import HfApi
+class _Download(io.RawIOBase):
+    """Each read is one request for just those bytes. A failed request must not pass for damage in the file."""
 
-    repository = without_revision(name).partition(":")[0]
-    # Left to itself, the hub lists every file of the repository.
-    question = partial(HfApi().dataset_info, repository, revision=revision_in(name), expand=["sha"])
-    return str(ask(f"the data set {name}", question, reporter).sha)
+    def __init__(self, file: "HubFile") -> None:
+        self._file, self._offset = file, 0
+        self._remote: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._file.size)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        from huggingface_hub import HfFileSystem
+
+        file = self._file
+        wanted = min(len(buffer), file.size - self._offset)
+        if wanted <= 0:
+            return 0
+        try:
+            if self._remote is None:
+                path = f"datasets/{file.repository}@{file.commit}/{file.path}"
+                self._remote = HfFileSystem().open(path, "rb", cache_type="none", size=file.size)
+            self._remote.seek(self._offset)
+            data = self._remote.read(wanted)
+            if len(data) != wanted:
+                raise OSError(f"{wanted:,} bytes were asked for, and {len(data):,} came")
+        except Exception as error:  # the hub's client has no common class for a failed request
+            raise _outage(str(file.name), error) from error
+        buffer[:wanted] = data
+        self._offset += wanted
+        return wanted
 
 
-def _retry_by_the_byte(name: str, reporter: Reporter) -> None:
-    """Makes a failed read of a hub's file go on from its byte. `datasets` retries above the decompressor, which has
-    by then dropped what it had read, and waits for hours in all. So its own retries are turned off."""
+@dataclass(frozen=True)
+class HubFile:
+    repository: str
+    commit: str
+    path: str
+    size: int
+    can_seek = True
+
+    @property
+    def name(self) -> PurePosixPath:
+        return PurePosixPath(self.repository, self.path)
+
+    def open_raw(self) -> Any:
+        return _Download(self)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A data set's files at one commit."""
+
+    commit: str
+    train: list[HubFile]
+    validation: list[HubFile]
+
+
+def _paths_by_split(name: str, commit: str) -> dict[str, list[str]]:
+    """`datasets` knows how a data set's card and its file names make configurations and splits."""
     import datasets
-    import fsspec
-    from huggingface_hub import HfFileSystem
-
-    class Patient(HfFileSystem):
-        def _open(self, path: str, *arguments: Any, **options: Any) -> Any:
-            file = with_retries(name, partial(super()._open, path, *arguments, **options), reporter)
-            if file.blocksize:  # otherwise it is one stream, within a read of the whole file that is retried itself
-                read = file.read
-                file.read = lambda length=-1: with_retries(name, partial(read, length), reporter)  # type: ignore[method-assign]
-            return file
-
-    fsspec.register_implementation("hf", Patient, clobber=True)
-    datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
-
-
-def _read(split: Any, index: int, name: str, column: str, reading: int, skip: int) -> Iterator[Document | None]:
-    try:
-        for row in islice(split.shard(split.num_shards, index), skip, None):
-            yield document(row, column, reading)
-    except Failure:
-        raise
-    except Exception as error:  # the stack under `datasets` has no common class for a failed read
-        raise BadInput(f"cannot read shard {index} of {name}: {explain(error)}") from error
-
-
-def open_shards(
-    name: str, commit: str, column: str, reading: int, reporter: Reporter
-) -> tuple[list[list[RowReader]], int]:
-    """Lists a data set's training shards and its validation shards, and gives the bytes of its first file."""
-    import datasets
-    import fsspec
 
     datasets.disable_progress_bars()
-    _retry_by_the_byte(name, reporter)
-    repository, _, configuration = without_revision(name).partition(":")
-    choice = {"data_files": _C4_FILES} if without_revision(name) == C4 else {"name": configuration or None}
+    repository, _, configuration = name.partition(":")
+    choice = {"data_files": _C4_FILES} if name == C4 else {"name": configuration or None}
+    builder = datasets.load_dataset_builder(repository, revision=commit, **choice)
+    splits = builder.config.data_files.items()
+    return {str(split): [url.partition(f"@{commit}/")[2] for url in urls] for split, urls in splits}
 
-    def load() -> tuple[Any, int]:
-        builder = datasets.load_dataset_builder(repository, revision=commit, **choice)
-        first = next(iter(builder.config.data_files.values()))[0]
-        return builder.as_streaming_dataset(), fsspec.url_to_fs(first)[0].size(first)
 
+def _sizes(repository: str, commit: str, paths: list[str]) -> dict[str, int]:
+    from huggingface_hub import HfApi
+
+    sizes = {}
+    for folder in sorted({path.rpartition("/")[0] for path in paths}):
+        for entry in HfApi().list_repo_tree(repository, folder or None, revision=commit, repo_type="dataset"):
+            sizes[entry.path] = getattr(entry, "size", 0)
+    return sizes
+
+
+def _list(name: str, commit: str) -> Listing:
+    repository = name.partition(":")[0]
     try:
-        splits, size = with_retries(name, load, reporter)
+        splits = _paths_by_split(name, commit)
+        if "train" not in splits:
+            raise BadInput(f"{name} has no train split; its splits are {', '.join(splits)}")
+        validation = next((splits[split] for split in _VALIDATION_SPLITS if split in splits), [])
+        sizes = _sizes(repository, commit, splits["train"] + validation)
     except Failure:
         raise
-    except Exception as error:
+    except Exception as error:  # the stack under `datasets` has no common class for its errors
+        if (_status(error) or 0) >= _RATE_LIMITED:
+            raise _outage(f"the files of {name}", error) from error
         hint = f" (write a configuration as {repository}:NAME)" if isinstance(error, ValueError) else ""
         raise BadInput(f"cannot open {name}{hint}: {explain(error)}") from error
-    if "train" not in splits:
-        raise BadInput(f"{name} has no train split; it has {', '.join(splits)}")
 
-    def shards(split: Any) -> list[RowReader]:
-        return [partial(_read, split, index, name, column, reading) for index in range(split.num_shards)]
+    def files(paths: list[str]) -> list[HubFile]:
+        unreadable = [path for path in paths if not format_suffix(PurePosixPath(path))]
+        if unreadable:
+            raise BadInput(
+                f"cannot stream {unreadable[0]} of {name}. Download the data set with `hf download`, and give its "
+                f"folder as --data; local files may end in {FORMATS}."
+            )
+        return [HubFile(repository, commit, path, sizes[path]) for path in paths]
 
-    validation = next((splits[key] for key in ("validation", "valid", "val", "dev") if key in splits), None)
-    return [shards(splits["train"]), [] if validation is None else shards(validation)], size
+    return Listing(commit, files(splits["train"]), files(validation))
+
+
+def _kept(path: Path) -> Listing | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Listing)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def list_data_set(name: str, commit: str | None, folder: Path, reporter: Reporter) -> Listing:
+    """Lists the files at `commit`, or else at the revision in `name`, or else at the newest commit. Listings are kept
+    in `folder`, so that a run whose rows are cached needs no network."""
+    from huggingface_hub import HfApi
+
+    plain_name = without_revision(name)
+
+    def path_of(revision: str | None) -> Path:
+        return folder / f"{digest([plain_name, revision])}.json"
+
+    revision = commit or revision_in(name)
+    listing = _kept(path_of(revision))
+    if listing and listing.commit == revision:
+        return listing
+    # Without `expand`, the hub lists every file of the repository.
+    question = partial(HfApi().dataset_info, plain_name.partition(":")[0], revision=revision, expand=["sha"])
+    try:
+        commit = str(ask(f"the data set {name}", question, reporter).sha)
+    except SourceUnavailable:
+        if listing is None:
+            raise
+        reporter.note(
+            f"The hub does not answer, so {name} is read at commit {listing.commit[:8]}, as it was last time."
+        )
+        return listing
+    listing = _kept(path_of(commit)) or _list(plain_name, commit)
+    with suppress(OSError):  # writing the first rows will name a cache that cannot be written
+        folder.mkdir(parents=True, exist_ok=True)
+        for each in (revision, commit):
+            write_bytes(path_of(each), msgspec.json.encode(listing))
+    return listing

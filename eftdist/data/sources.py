@@ -1,82 +1,44 @@
-"""What `--data` and `--val-data` name: a list of parts to train on, and a list to validate on."""
+"""Finds the files that a name in `--data` or `--val-data` stands for, and names them by their content."""
 
 import hashlib
+import io
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
-from pathlib import Path
-from typing import Any
+from functools import cache, lru_cache
+from pathlib import Path, PurePath
+from typing import IO
 
 from eftdist.data import hub
-from eftdist.data.documents import Document, RowReader
-from eftdist.data.local import first_release
-from eftdist.data.local.files import File, file_format, file_stat, is_archive
-from eftdist.data.local.readers import TXT_DOCUMENTS, read_rows
-from eftdist.data.local.selection import Choice, choose_files, report_choices
-from eftdist.errors import BadInput, unknown
+from eftdist.data.local.files import LocalFile
+from eftdist.data.local.selection import Choice, choose_for_training, choose_for_validation, report_choices
+from eftdist.data.names import BUILTIN, is_c4, is_on_hub
+from eftdist.data.reading.formats import DataFile, ReadOptions, format_suffix
+from eftdist.data.reading.pieces import FileSet
+from eftdist.data.request import DataRequest
+from eftdist.errors import unknown
 from eftdist.reporter import Reporter
-from eftdist.storage import digest, file_digest
+from eftdist.storage import digest
 
-# The version of the rules by which files are chosen, read and tokenized. A run keeps the one that it began with.
-# 2 chooses files by their layout; 3 takes a corpus of readmes, and gives a text one start token at most; 4 reads all
-# files in turns, trains on no copy of a validation document, reads more of a chat, and packs chats whole.
-READING = 4
-
-
-@lru_cache(1)
-def _file_hash(path: Path, *stat: int) -> str:
-    """Hashes a file. The last hash is cached, since each member of an archive asks for the archive's in turn."""
-    try:
-        return file_digest(path)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-
-
-@dataclass(frozen=True)
-class Part:
-    """A file or a shard."""
-
-    rows: RowReader
-    name: str
-    path: Path | None = None
-    size: int = 1  # in bytes
-    least_visit: int = 1  # the characters that make it worth opening
-
-    def documents(self) -> Iterator[Document]:
-        return (document for document in self.rows(0) if document is not None)
-
-    def fingerprint(self) -> dict[str, Any]:
-        assert self.path
-        stat = file_stat(self.path)
-        return {"stat": stat, "sha256": _file_hash(self.path, *stat)}
+_HASHED_WHOLE = 2**28  # bytes. A larger corpus is known by its files' sizes, and by samples of their bytes
+_SAMPLES = 1024
+_SAMPLE_BYTES = 2**14
 
 
 @dataclass(frozen=True)
 class Source:
-    """Local parts are known at once. A hub's are listed only when the cache falls short, so a warm run needs no
-    network."""
-
-    identity: Any  # cheap to take; the cache checks a file's whole content once it has read from it
-    train: list[Part]
-    validation: list[Part]
-    hub_name: str | None = None  # as the user gave it, with any configuration and revision
-    files: list[Choice] = field(default_factory=list)
-
-
-def is_hub_id(name: str) -> bool:
-    path = Path(name)
-    return bool(hub.NAME.fullmatch(name)) and not (
-        Path(path.parts[0]).exists() or file_format(path) or is_archive(path)
-    )
-
-
-def is_c4(data: str) -> bool:
-    return data == "c4" or hub.without_revision(data) == hub.C4
+    name: str  # as the user gave it
+    id: str  # follows from the content and from how it is read, and so is the same on every machine
+    train: FileSet
+    validation: FileSet | None  # the source's own validation files
+    stamp: str = ""  # of a corpus that is only sampled for its id: changes when a file here is modified
+    commit: str | None = None
+    choices: list[Choice] = field(default_factory=list)  # of local files
 
 
 @cache
-def _builtin() -> list[str]:
+def builtin_documents() -> list[str]:
     """Cuts Python's language reference into documents of a few paragraphs. Topics overlap, so repeats are dropped."""
     from pydoc_data.topics import topics
 
@@ -89,67 +51,117 @@ def _builtin() -> list[str]:
     return [text for text in documents if text]
 
 
-def _reading_options(file: File, txt_documents: str, reading: int) -> list[Any]:
-    """Lists what decides a file's documents beside its bytes, for the cache's key. It is empty where all versions of
-    `reading` agree, so that those sources keep the tokens that the first release cached."""
-    options: list[Any] = [file.member.filename] if file.member else []
-    if reading > 1 and file.suffix in (".csv", ".tsv"):
-        options.append(2)
-    if reading > 1 and file.suffix == ".txt" and txt_documents != "line":
-        options.append(txt_documents)
-    return options
+@dataclass(frozen=True)
+class _BuiltinFile:
+    content: bytes = field(repr=False)
+    name = PurePath("builtin.jsonl")
+    can_seek = True
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def open_raw(self) -> IO[bytes]:
+        return io.BufferedReader(io.BytesIO(self.content))
 
 
-def _outline(files: list[File], txt_documents: str, reading: int) -> list[Any]:
-    """Identifies files cheaply, by their formats, their sizes and the first one's first megabyte."""
-    outline: list[Any] = [
-        (file_format(file.name), file.size, *_reading_options(file, txt_documents, reading)) for file in files
-    ]
-    for file in files[:1]:
-        try:
-            with file.path.open("rb") as stream:
-                outline.append(hashlib.sha256(stream.read(2**20)).hexdigest())
-        except OSError as error:
-            raise BadInput(f"cannot read {file.path}: {error.strerror}") from error
-    return outline
+@cache
+def _builtin_file() -> _BuiltinFile:
+    return _BuiltinFile("".join(json.dumps(text) + "\n" for text in builtin_documents()).encode())
+
+
+@lru_cache(2**16)
+def _whole_hash(file: LocalFile) -> str:
+    with file.opened() as raw:
+        return hashlib.file_digest(raw, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
+def _sampled_hash(files: Sequence[LocalFile]) -> str:
+    hashed = hashlib.sha256()
+    sampled = files[:: max(1, len(files) // _SAMPLES)]
+    samples_a_file = max(1, _SAMPLES // len(sampled))
+    for file in sampled:
+        with file.opened() as raw:
+            for index in range(samples_a_file):
+                if file.can_seek:
+                    raw.seek(file.size * index // samples_a_file)
+                hashed.update(raw.read(_SAMPLE_BYTES))
+    return hashed.hexdigest()
+
+
+def _is_hashed_whole(files: Sequence[LocalFile]) -> bool:
+    return sum(file.size for file in files) <= _HASHED_WHOLE
+
+
+def _content_of(files: Sequence[LocalFile]) -> object:
+    outline = [(format_suffix(file.name), file.size) for file in files]
+    if _is_hashed_whole(files):
+        return [outline, [_whole_hash(file) for file in files]]
+    return [outline, _sampled_hash(files)]
+
+
+def _source_id(content: object, files: Sequence[DataFile], options: ReadOptions) -> str:
+    """An option counts only if it bears on one of the files."""
+    suffixes = {format_suffix(file.name) for file in files}
+    return digest([content, options.column, options.txt_documents if ".txt" in suffixes else None])
+
+
+def _local_source(name: str, choices: list[Choice], options: ReadOptions, scratch: Path) -> Source:
+    train = [choice.file for choice in choices if choice.role == "train"]
+    validation = [choice.file for choice in choices if choice.role == "validation"]
+    stamps = [file.stamp for files in (train, validation) if not _is_hashed_whole(files) for file in files]
+    return Source(
+        name,
+        _source_id([_content_of(train), _content_of(validation)], train + validation, options),
+        FileSet(train, options, scratch=scratch),
+        FileSet(validation, options, scratch=scratch) if validation else None,
+        stamp=digest(stamps) if stamps else "",
+        choices=choices,
+    )
+
+
+def _hub_source(name: str, options: ReadOptions, request: DataRequest, reporter: Reporter) -> Source:
+    full_name = hub.C4 if name == "c4" else name
+    listing = hub.list_data_set(full_name, request.commits.get(name), request.cache_dir / "listings", reporter)
+    in_sequence = is_c4(name)  # C4 is shuffled already, and its first rows stay the paper's
+    validation = FileSet(listing.validation, options, is_remote=True, in_sequence=in_sequence)
+    return Source(
+        name,
+        _source_id([hub.without_revision(full_name), listing.commit], listing.train, options),
+        FileSet(listing.train, options, is_remote=True, in_sequence=in_sequence),
+        validation if listing.validation else None,
+        commit=listing.commit,
+    )
+
+
+def local_choices(name: str, given_validation: Sequence[Choice] | None, *, validates: bool = False) -> list[Choice]:
+    """Decides on the files of a source, without reading them. Only a local source has any."""
+    if name == BUILTIN or is_on_hub(name):
+        return []
+    if re.fullmatch(r"[\w-]+", name) and not Path(name).exists():
+        raise unknown("data source or path", name, ["c4", BUILTIN])
+    if validates:
+        return choose_for_validation(name)
+    return choose_for_training(name, given_validation)
 
 
 def find_source(
-    data: str,
-    val_data: str | None,
-    column: str,
-    reporter: Reporter,
-    *,
-    for_training: bool = True,
-    txt_documents: str = "auto",
-    reading: int = READING,
+    name: str, choices: list[Choice], request: DataRequest, end_marker: str | None, reporter: Reporter
 ) -> Source:
-    """Without `for_training`, local files are all for validation, unless they are laid out in splits."""
-    if txt_documents not in TXT_DOCUMENTS:
-        raise unknown("--txt-documents", txt_documents, TXT_DOCUMENTS)
-    if not 1 <= reading <= READING:
-        raise BadInput(f"this release cannot read files by the rules of version {reading}. Upgrade eftdist.")
-    txt_documents = "line" if reading < 4 and txt_documents == "auto" else txt_documents
-    local = data not in ("builtin", "c4") and not is_hub_id(data)
-    if local and re.fullmatch(r"[\w-]+", data) and not Path(data).exists():
-        raise unknown("data source or path", data, ["c4", "builtin"])
-    paths = (None, val_data) if not local else (data, val_data) if for_training else (None, data)
-    choices = first_release.choose_files(*paths) if reading == 1 else choose_files(paths[0], paths[1], reading)
-    report_choices(choices, reporter)
-    files = [[choice.file for choice in choices if choice.role == role] for role in ("train", "validation")]
-    read = partial(read_rows, column=column, txt_documents=txt_documents, reading=reading)
-    train, validation = ([Part(partial(read, f), str(f.name), f.path, f.size) for f in each] for each in files)
-    outlines = [_outline(each, txt_documents, reading) for each in files]
-    if local:
-        return Source(outlines, train, validation, files=choices)
-    if data == "builtin":
-        documents = _builtin()
-        return Source(
-            [digest(documents), outlines[1]],
-            [Part(lambda skip: iter(documents[skip:]), data)],
-            validation,
-            None,
-            choices,
+    """`choices` are the source's `local_choices`."""
+    txt_documents = "file" if request.txt_documents == "auto" else request.txt_documents
+    options = ReadOptions(request.text_column, txt_documents, end_marker)
+    if name == BUILTIN:
+        file = _builtin_file()
+        return Source(name, digest(builtin_documents()), FileSet([file], ReadOptions(), in_sequence=True), None)
+    if is_on_hub(name):
+        source = _hub_source(name, options, request, reporter)
+    else:
+        report_choices(choices, reporter)
+        source = _local_source(name, choices, options, request.cache_dir)
+    for large in source.train.unsampled_files()[:1]:
+        reporter.warn(
+            f"{large.name} can only be read from its start. If the file is sorted, save it as uncompressed JSON "
+            "lines or as Parquet, which are sampled throughout."
         )
-    name = hub.C4 if data == "c4" else data
-    return Source([hub.without_revision(name), outlines[1]], [], validation, name, choices)
+    return source

@@ -6,10 +6,10 @@ transformers' classes and a bare tokenizer.json disagree on some documents. So a
 
 import copy
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 import tokenizers
 
 from eftdist.data import hub
-from eftdist.data.sources import is_hub_id
+from eftdist.data.names import is_hub_id
 from eftdist.errors import BadInput, Failure, gist, unknown
 from eftdist.reporter import Reporter
 from eftdist.storage import digest, write_bytes
@@ -35,7 +35,7 @@ _KEPT_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "clean_
 _END_TOKENS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]", "[SEP]")
 # In tokenizer_config.json: the post-processor that ended each training text, which tokenizer.json leaves out.
 _CLOSING = "training_post_processor"
-_MARGIN = 64  # breaks between the ids that are kept and the end of the text that was tokenized
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,24 @@ class Tokenizer:
         return encoding.tokens[0] if encoding.special_tokens_mask[:1] == [1] and len(encoding) > 1 else None
 
     @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that stand before a document's own, and those after. The last is always the end token."""
+        encoding = self.pipeline.encode("a")
+        own = [index for index, is_special in enumerate(encoding.special_tokens_mask) if not is_special] or [0]
+        before, after = encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+        if after[-1:] != [self.end]:
+            after.append(self.end)
+        return before, after
+
+    def without_start(self, text: str) -> str:
+        """Removes a start token that the text spells out, since every document gets one."""
+        return text.removeprefix(self.start_token or "")
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """Gives the ids that a model continues. An empty prompt is the end of an earlier document."""
+        return self.for_prompts.encode(self.without_start(text)).ids or [self.end]
+
+    @cached_property
     def unknown(self) -> int | None:
         """The id that stands for text which the vocabulary lacks."""
         model = self._description()["model"]
@@ -92,9 +110,20 @@ class Tokenizer:
         )
         return one == two
 
-    def without_start(self, text: str) -> str:
-        """Removes a start token that the text spells out, since the pipeline will add one."""
-        return text.removeprefix(self.start_token or "")
+    @cached_property
+    def is_bytes(self) -> bool:
+        """Whether this is `--tokenizer bytes`, whose first 256 ids are the bytes of UTF-8."""
+        has_256_ids = self.pipeline.get_vocab_size(with_added_tokens=False) == 256
+        return has_256_ids and self.pipeline.token_to_id("<0xFF>") == 255
+
+    @property
+    def end_marker(self) -> str | None:
+        """The text that stands for the end token in a file. Under `bytes` none does: `</s>` is HTML too."""
+        return None if self.is_bytes else self.end_token
+
+    @property
+    def drops_line_breaks(self) -> bool:
+        return self.pipeline.encode("a\nb").ids == self.pipeline.encode("a b").ids
 
     @cached_property
     def for_prompts(self) -> tokenizers.Tokenizer:
@@ -117,51 +146,27 @@ class Tokenizer:
 
     def to_bytes(self, ids: Sequence[int]) -> bytes:
         """Decodes ids. `bytes` is decoded here, since its own decoder would lose a whole text to one invalid byte."""
-        if self.pipeline.get_vocab_size(with_added_tokens=False) == 256 and self.pipeline.token_to_id("<0xFF>") == 255:
+        if self.is_bytes:
             return bytes(each for each in ids if each < 256)
         return self.pipeline.decode(ids).encode()
 
-    def encode(self, documents: Sequence[str | list[int]], keep: int | None = None) -> list[list[int]]:
-        """Gives each document's ids with the end token appended, or the first `keep` of those. It uses every core."""
-        texts = {index: text for index, text in enumerate(documents) if isinstance(text, str)}
-        rows = {index: ids for index, ids in enumerate(documents) if not isinstance(ids, str)}
-        if keep:
-            rows |= self._openings(texts, keep)
-        rest = {index: text for index, text in texts.items() if index not in rows}
-        rows |= zip(rest, (each.ids for each in self.pipeline.encode_batch_fast(list(rest.values()))), strict=True)
-        end = self.end
-        return [(ids if ids[-1:] == [end] else [*ids, end])[:keep] for _, ids in sorted(rows.items())]
-
-    def _openings(self, texts: dict[int, str], keep: int) -> dict[int, list[int]]:
-        """Gives the first `keep` ids of each text that is so long that only its opening needs tokenizing."""
-        found: dict[int, list[int]] = {}
-        length = 8 * (keep + 2 * _MARGIN)
-        while texts := {index: text for index, text in texts.items() if index not in found and len(text) > 2 * length}:
-            # How a run of white space is split depends on what ends it, so none is cut short.
-            encodings = self.pipeline.encode_batch([text[:length].rstrip() for text in texts.values()])
-            found |= {i: each.ids[:keep] for i, each in zip(texts, encodings, strict=True) if self._settled(each, keep)}
-            length *= 4
-        return found
-
-    def _settled(self, encoding: tokenizers.Encoding, keep: int) -> bool:
-        """Whether no text that follows can change the first `keep` ids. A model never looks across a break, and the
-        margin of breaks is for the normalizer and the pre-tokenizer, which look a few characters ahead."""
-        after = pairwise(zip(encoding.word_ids[keep:], encoding.tokens[keep:], strict=True))
-        breaks = (
-            word != next_word or (self._joins is not None and token[-1:] + next_token[:1] not in self._joins)
-            for (word, token), (next_word, next_token) in after
-        )
-        return len(list(islice(filter(None, breaks), _MARGIN))) == _MARGIN
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {token for token, added in self.pipeline.get_added_tokens_decoder().items() if added.special}
 
     @cached_property
-    def _joins(self) -> set[str] | None:
-        """The pairs of characters that stand side by side in some token. Any other pair is a break even within a word,
-        which matters to tokenizers that take a whole text as one. None for a model that judges a word as a whole."""
-        model = self.pipeline.model
-        marks_words = getattr(model, "continuing_subword_prefix", None) or getattr(model, "end_of_word_suffix", None)
-        if marks_words or not isinstance(model, tokenizers.models.BPE | tokenizers.models.Unigram):
-            return None
-        return {token[at : at + 2] for token in self.pipeline.get_vocab() for at in range(len(token) - 1)}
+    def _is_byte_level(self) -> bool:
+        return '"ByteLevel"' in json.dumps(self._description()["decoder"])
+
+    def byte_count(self, ids: Sequence[int]) -> int:
+        """Counts the bytes of text that ids stand for. Decoding alone would not do: where the ids begin or end within
+        a character, a decoder writes the three bytes of U+FFFD for each piece."""
+        tokens = [self.pipeline.id_to_token(each) or "" for each in ids if each not in self._special_ids]
+        if self._is_byte_level:  # each character of a token stands for one byte
+            return sum(map(len, tokens))
+        tokens = ["x" if _BYTE_TOKEN.fullmatch(token) else token for token in tokens]
+        decoder = self.pipeline.decoder
+        return len((decoder.decode(tokens) if decoder else " ".join(tokens)).encode())
 
     def files(self) -> dict[str, bytes]:
         """Gives the files from which transformers loads this tokenizer."""

@@ -151,19 +151,20 @@ class Lending:
 def machine_when_idle(
     values: dict[str, Any], machine: Machine, placement: Placement, reporter: Reporter, began: float
 ) -> Machine:
-    """Refuses terms of lending that cannot be kept. Under --when-idle it also waits for the GPU, since a run that was
-    planned beside a game might not fit."""
+    """Refuses terms of lending that cannot be kept. Then waits until the machine is free, since preparing the data
+    takes its link and its cores, and a run that was planned beside a game might not fit."""
     stops_others = placement.local_rank is not None or (placement.nodes > 1 and "min_nodes" not in values)
     if stops_others and (values.get("hours") or values.get("when_idle")):
         raise BadInput(
             "--hours and --when-idle need eftdist's own launcher and, on several nodes, --invite or --min-nodes, "
             "so that the others train on"
         )
-    if not values.get("when_idle"):
+    lending = Lending(values.get("hours"), values.get("when_idle", False), machine.uuids)
+    if not (lending.hours or lending.when_idle):
         return machine
-    lending, deadline = Lending(None, True, machine.uuids), began + values.get("time_limit", math.inf)
-    if not lending.can_watch():
+    deadline = began + values.get("time_limit", math.inf)
+    if lending.when_idle and not lending.can_watch():
         raise BadInput("--when-idle needs nvidia-smi to report a GPU's load, and it does not here. Use --hours.")
     if not lending.wait(reporter, lambda: time.monotonic() > deadline):
-        raise Paused("the time limit came before the GPU was idle")
+        raise Paused("the time limit came before this machine was free to train")
     return probe()

@@ -9,7 +9,6 @@ from eftdist.errors import BadInput, Failure, Paused, StageIsOver
 from eftdist.launcher.rank import Rank
 from eftdist.member.description import describe_run, explain_difference, model_files
 from eftdist.member.node_folder import NodeFolder, Place
-from eftdist.member.recipe import StageRecipe
 from eftdist.parallel.measure import LinkSpeed
 from eftdist.rounds.coordinator_link import CoordinatorLink
 from eftdist.rounds.costs import relayed_rate
@@ -116,13 +115,7 @@ class Application:
         if outcome.is_stage_over:
             raise StageIsOver("the project has moved on to another stage")
         if rounds.stage and not world.rank:
-            folder.write_place(
-                Place(
-                    rounds.stage,
-                    turns.index,
-                    place.data_key if place and place.data_key else StageRecipe.of(run).data_key,
-                )
-            )
+            folder.write_place(Place(rounds.stage, turns.index))
         if outcome.pause:
             raise Failure(outcome.gave_up) if outcome.gave_up else Paused("stopped before it had a place in the run")
         if fitted_to and speed is not _FIRST_GUESS:

@@ -1,9 +1,8 @@
 """`eftdist change`: the owner begins the project's next stage. It is a branch from the coordinator's weights.
 
-The owner needs no copy of data that stays as it is. Each node works out its rows for itself.
+The owner needs no copy of data that stays as it is. Every stage states its data, and a node with other data is refused.
 """
 
-import json
 import math
 import secrets
 import tempfile
@@ -13,11 +12,20 @@ from typing import Any
 
 import msgspec
 
-from eftdist.data.mixture import position_after
+from eftdist.data.stream.position import DataPosition
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import Machine
 from eftdist.member import join, shared_data
-from eftdist.member.description import LOCAL_FILES, corpus_files, describe_stage, model_files, shared_settings
+from eftdist.member.description import (
+    LOCAL_FILES,
+    corpus_files,
+    describe_stage,
+    described_sources,
+    model_files,
+    shared_settings,
+    stated_position,
+    without_paths,
+)
 from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import protocol as p
@@ -26,10 +34,11 @@ from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.visitor import Description
 from eftdist.run import branch
 from eftdist.run.config.identity import by_content, identity_settings
-from eftdist.run.config.overrides import SPARE_ROWS, Values, as_settings, merge
+from eftdist.run.config.overrides import SPARE_ROWS, Values, as_settings, merge, sources
 from eftdist.run.config.resolve import resolve
 from eftdist.run.config.schedule import LrSchedule, as_it_ends
 from eftdist.run.config.settings import RECIPE, Settings, flag
+from eftdist.run.data_identity import sources_entry, stated_data
 from eftdist.run.job import Job, make_job, planned_model
 from eftdist.storage import file_digest
 from eftdist.units import show_duration
@@ -40,14 +49,17 @@ FIXED = ("tokenizer", "fork_from", "branch_from", "exchange", "fragments", "shap
 _NEW_DATA = {"data", "val_data", "chat_template"}
 _SHAPE_THE_LOSS = ("mix", "seq_len", "document_attention", "eval_rows", "text_column", "txt_documents")
 _OF_THE_FIRST_STAGE = ("is_fork", "precision", "tokenizer_name", "base_name")
-_STEPS_CHECKED = 8  # whose rows are prepared here, to see that new data can be read
 
 
 def _parent_values(run: p.Run, given: Values) -> Values:
     settings = StageRecipe.of(run).settings
-    values, names = join.checked_settings(settings), [str(name) for name in settings["data"]]
-    values |= join.own_rule_files(values, given) | {"data": names if len(names) > 1 else names[0], "tokenizer": "bytes"}
-    return values | ({"val_data": LOCAL_FILES} if settings.get("has_val_data") else {})
+    values = join.checked_settings(settings)
+    values |= join.own_rule_files(values, given) | {"tokenizer": "bytes"}
+    for setting in ("data", "val_data"):
+        names = described_sources(settings, setting)
+        if names:
+            values[setting] = join.as_setting(names)
+    return values
 
 
 def _tokens_in(seconds: float, now: Description, status: dict[str, Any]) -> float:
@@ -62,15 +74,19 @@ def _planned_for_budget(given: Values, now: Description, status: dict[str, Any])
     return given | {"tokens": math.ceil(SPARE_ROWS * tokens)}
 
 
-def _data_position(start: Description) -> dict[str, Any]:
-    run, recipe = start.run, StageRecipe.of(start.run)
-    if start.data_place:
-        return position_after(json.loads(start.data_place), start.step, run.batch_size)
-    if recipe.origin and start.step == run.first_step:  # no node has come for this stage
-        return recipe.origin["position"]
-    if recipe.origin or len(recipe.settings["data"]) > 1:
-        raise BadInput("The coordinator does not know the run's place in its data yet. Start any node once, and retry.")
-    return branch.position_of({"identity": recipe.identity, "step": start.step})
+def _data_position(start: Description) -> DataPosition:
+    origin, position = StageRecipe.of(start.run).origin, stated_position(start)
+    if position:
+        return position
+    if origin and start.step == start.run.first_step:  # no node has come for this stage
+        return branch.position_of(origin)
+    raise BadInput("the coordinator does not know the run's place in its data yet. Start any node once, and retry.")
+
+
+def _position_in_new_data(job: Job, step: int) -> DataPosition:
+    """Data that the owner has named anew is known by its content, even where an earlier release read a namesake."""
+    position = job.corpus.position.at(step)
+    return replace(position, sources=tuple(replace(each, stored_id="") for each in position.sources))
 
 
 @dataclass
@@ -96,16 +112,16 @@ class _Change:
 
     def origin(self, start: Description) -> dict[str, Any]:
         weights = by_content(f"stage {start.stage.number}", f"{start.step}:{start.stage.id}")
-        return {"identity": StageRecipe.of(start.run).identity, "position": _data_position(start), "start": weights}
+        position = _data_position(start).as_json()
+        return {"identity": StageRecipe.of(start.run).identity, "position": position, "start": weights}
 
     def read_new_data(self, start: Description, after: Settings, folder: Path, reporter: Reporter) -> None:
-        if LOCAL_FILES in (*([after.data] if isinstance(after.data, str) else after.data), after.val_data):
+        if LOCAL_FILES in sources(after.data) + sources(after.val_data):
             raise BadInput("checking this change needs the run's own files, so give them by --data and --val-data")
-        join.write_stand_in(folder, start, (origin := self.origin(start))["start"], origin)
-        where: Values = join.stand_in_values(StageRecipe.of(start.run).settings | {"is_branch": True}, folder) | {
-            "out": str(folder)
-        }
-        settings = replace(after, **where, steps=min(after.steps, start.step + _STEPS_CHECKED))
+        origin = self.origin(start)
+        join.write_stand_in(folder, start, {"start": origin["start"], "origin": origin})
+        where: Values = join.stand_in_values(StageRecipe.of(start.run).settings | {"is_branch": True}, folder)
+        settings = replace(after, **where, out=str(folder))
         self.job = make_job(settings, _ANY_MACHINE, planned_model(settings), reporter)
         known = msgspec.json.decode(start.files["config.json"])["vocab_size"]
         if self.job.model.vocabulary != known:
@@ -115,16 +131,21 @@ class _Change:
         parent, (before, after), origin = start.run, self.settings(start, Reporter()), self.origin(start)
         parent_recipe = StageRecipe.of(parent)
         corpus, shared_files = parent_recipe.corpus, parent.shared_files
+        data, position = stated_data(parent_recipe.identity), None
         if self.job:
             after = replace(after, commits=self.job.settings.commits)
-            corpus, shared_files = corpus_files(self.job.files), self.shared_files or []
+            corpus, shared_files = corpus_files(self.job.corpus.opened.files), self.shared_files or []
+            new_position = _position_in_new_data(self.job, start.step)
+            train_rows = sources_entry(sources(after.data), new_position)
+            data = without_paths(stated_data(self.job.identity) | {"train_rows": train_rows})
+            position = new_position.as_json()
         kept = {name: parent_recipe.settings.get(name) for name in _OF_THE_FIRST_STAGE}
-        identity = identity_settings(after) | {"start": origin["start"]}
+        identity = identity_settings(after) | {"start": origin["start"]} | data
         has_other_losses = self.job or any(getattr(before, name) != getattr(after, name) for name in _SHAPE_THE_LOSS)
         run = describe_stage(
             after,
             LrSchedule(after),
-            StageRecipe(shared_settings(after) | kept | {"is_branch": True}, identity, origin, corpus),
+            StageRecipe(shared_settings(after) | kept | {"is_branch": True}, identity, origin, corpus, position),
             parameters=parent.parameters,
             blocks=parent.blocks,
             first_step=start.step,
@@ -156,7 +177,7 @@ def _with_its_decay(s: Settings) -> Settings:
 
 
 def _show(before: Settings, after: Settings, start: Description, now: Description, reporter: Reporter) -> None:
-    unlisted = ("schedule_start", "eval_at", "reading", "commits", "tokens", "tokenizer", "from_recipe", "budget")
+    unlisted = ("schedule_start", "eval_at", "commits", "tokens", "tokenizer", "from_recipe", "budget")
     before, after = (_with_its_decay(each) for each in (before, after))
     pairs = {flag(name): (getattr(before, name), getattr(after, name)) for name in RECIPE if name not in unlisted}
     rows = [[name, *("–" if x is None else str(x) for x in pair)] for name, pair in pairs.items() if pair[0] != pair[1]]
@@ -196,7 +217,11 @@ def change(
         elif after.share_data:
             raise BadInput("--share-data needs the files to share, as --data")
         _show(before, after, start, now, reporter)
-        if plan.job and not after.share_data and (LOCAL_FILES in shared_settings(after)["data"] or after.val_data):
+        if (
+            plan.job
+            and not after.share_data
+            and any(LOCAL_FILES in shared_settings(after)[x] for x in ("data", "val_data"))
+        ):
             reporter.warn("each member must give a copy of these files as --data. --share-data sends them.")
         if dry_run:
             return

@@ -7,9 +7,12 @@ from typing import Any
 
 import msgspec
 
+from eftdist.data.stream.position import DataPosition
+from eftdist.data.upgrade import read_position
 from eftdist.member.recipe import CorpusFile, StageRecipe, must_match
 from eftdist.parallel.ownership import blocks_in
 from eftdist.rounds.net.protocol import FirstWeights, Parameter, Run, SharedFile
+from eftdist.rounds.net.visitor import Description
 from eftdist.rounds.turns import Turns
 from eftdist.run.checkpoint.model_card import public_name
 from eftdist.run.checkpoint.run_folder import stored_form
@@ -32,9 +35,9 @@ _MOST_FILES_LISTED = 4096  # the list must fit into one message
 def shared_settings(s: Settings) -> dict[str, Any]:
     values = {name: value for name, value in stored_form(s).items() if name in SHARED_SETTINGS}
     values |= {name: Path(values[name]).name for name in RULE_SETTINGS if RULE_FILE.fullmatch(values.get(name, ""))}
-    values["data"] = [LOCAL_FILES if Path(name).is_absolute() else name for name in sources(s.data)]
+    for setting in ("data", "val_data"):
+        values[setting] = [LOCAL_FILES if Path(name).is_absolute() else name for name in sources(getattr(s, setting))]
     flags: dict[str, Any] = {
-        "has_val_data": bool(s.val_data),
         "is_fork": bool(s.fork_from),
         "is_branch": bool(s.branch_from),
     }
@@ -46,7 +49,24 @@ def shared_settings(s: Settings) -> dict[str, Any]:
     return values | flags | {"precision": s.precision}  # that of the first weights, and of a fetched model
 
 
-def _without_paths(identity: Identity) -> Identity:
+def described_sources(settings: dict[str, Any], setting: str) -> list[str]:
+    """Lists the names in a described run's `data` or `val_data`."""
+    if setting == "val_data" and settings.get("has_val_data"):  # format 4 had one at most, and always local
+        return [LOCAL_FILES]
+    return [str(name) for name in settings.get(setting, [])]
+
+
+def stated_position(description: Description) -> DataPosition | None:
+    """Gives the project's position in its data, unless no node has come for a stage that keeps its parent's data."""
+    if description.data_place:
+        return DataPosition.from_bytes(description.data_place).at(description.step)
+    recipe = StageRecipe.of(description.run)
+    if not recipe.position and (recipe.origin or len(recipe.settings["data"]) > 1):
+        return None
+    return read_position(recipe.position, recipe.identity, description.step).at(description.step)
+
+
+def without_paths(identity: Identity) -> Identity:
     def short(entry: Any) -> Any:
         has_name = isinstance(entry, dict) and "content" in entry
         return entry | {"name": ", ".join(Path(x).name for x in entry["name"].split(", "))} if has_name else entry
@@ -90,7 +110,7 @@ def explain_difference(own_run: Run, their_run: Run) -> str:
         )
     found = differences(their_identity, ours.identity)
     file = differing_file(theirs.corpus, ours.corpus)
-    if file and any(name.endswith(" rows") for name, _, _ in found):
+    if file and any(name.endswith((" rows", " data")) for name, _, _ in found):
         return f"this node's data differs from the run's: {file}"
     details = "; ".join(f"{name} is {here} here and {there} in the run" for name, there, here in found)
     advice = "`eftdist join` takes the run's settings, and `eftdist change` changes them."
@@ -142,20 +162,22 @@ def describe_run(
     job: Job, model: Any, engine: Engine, turns: Turns, schedule: LrSchedule, shared_files: list[SharedFile]
 ) -> Run:
     """Every rank must call it."""
-    s, mixture, origin = job.settings, job.mixture, job.origin
+    s, origin, first_step = job.settings, job.origin, 0
     if origin:
-        origin = _without_paths(origin) | {"identity": _without_paths(origin["identity"])}
-    corpus = corpus_files(job.files) if turns.node.leads else []
-    rows = mixture.of_step(s.steps, s.batch_size, s.seed)
+        origin = without_paths(origin) | {"identity": without_paths(origin["identity"])}
+        first_step = origin["position"]["step"]
+    files = corpus_files(job.corpus.opened.files) if turns.node.leads else []
+    position = job.corpus.position.at(first_step).as_json()
+    rows = job.corpus.typical_rows(s.eval_rows)
     return describe_stage(
         s,
         schedule,
-        StageRecipe(shared_settings(s), _without_paths(job.identity), origin, corpus),
+        StageRecipe(shared_settings(s), without_paths(job.identity), origin, files, position),
         parameters=_parameters(model, engine),
         blocks=turns.state.blocks,
         first_weights=_first_weights(job, turns),
-        first_step=origin["position"]["step"] if origin else 0,
-        tokens_a_target=int(mixture.spans(rows)[1].sum()) / max(1, int(mixture.predicted(rows).sum())),
+        first_step=first_step,
+        tokens_a_target=int(rows.lengths.sum()) / max(1, int(rows.predicted.sum())),
         shared_files=shared_files,
     )
 

@@ -19,7 +19,6 @@ from eftdist.launcher.addresses import family, names_loopback, resolve_address
 from eftdist.launcher.placement import Placement
 from eftdist.launcher.rendezvous import reserve_port
 from eftdist.member.node_folder import NodeFolder
-from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite, read_secret
@@ -62,18 +61,21 @@ def find_invite(values: Values, placement: Placement) -> Invite:
     return Invite(placement.address.strip("[]"), placement.port, secret)
 
 
-def settings_of_the_run(invite: Invite, given: Values, s: Settings) -> Values:
-    """A node with a new folder takes from a run under way the outer loop's settings, how the data is read, and those
-    defaults of the optimizer that may have been others when the run began."""
+def run_under_way(invite: Invite, s: Settings) -> visitor.Description | None:
+    """Describes the run to a node with a new folder, if the run has begun."""
     if RunFolder(Path(s.out)).stored_settings():
-        return {}
+        return None
     try:
-        theirs = StageRecipe.of(visitor.describe(invite).run).settings
+        return visitor.describe(invite)
     except visitor.NotYet:
-        return {}
+        return None
+
+
+def settings_of_the_run(theirs: dict[str, Any], given: Values, s: Settings) -> Values:
+    """A node with a new folder takes from a run under way the outer loop's settings, the data's commits, and those
+    defaults of the optimizer that may have been others when the run began."""
     names = [
         *ROUND_SETTINGS,
-        "reading",
         "commits",
         *(("model", "steps") if s.budget and theirs.get("budget") else ()),
         *(name for name in ("beta", "lead") if name not in given and theirs.get("opt") == s.opt),

@@ -9,13 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.config_files import shipped
-from eftdist.data.cache import file_roles
-from eftdist.data.sources import is_hub_id
+from eftdist.data.names import is_hub_id
+from eftdist.data.opening import FileChoices
 from eftdist.data.tokenizer import AS_SAVED
 from eftdist.errors import BadInput
 from eftdist.launcher.hardware import probe
 from eftdist.member import shared_data
-from eftdist.member.description import LOCAL_FILES, SHARED_SETTINGS, corpus_files, differing_file
+from eftdist.member.description import (
+    LOCAL_FILES,
+    SHARED_SETTINGS,
+    corpus_files,
+    described_sources,
+    differing_file,
+    stated_position,
+)
 from eftdist.member.node_folder import SHARED_DATA, STAND_IN, NodeFolder, Place
 from eftdist.member.recipe import StageRecipe
 from eftdist.models.shapes import find_model
@@ -23,11 +30,15 @@ from eftdist.models.side_files import SIDE_FILES
 from eftdist.reporter import Reporter
 from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.visitor import Description
-from eftdist.run.config.overrides import Values, data_requests, sources
+from eftdist.run.checkpoint.format import newest_manifest
+from eftdist.run.checkpoint.run_folder import RunFolder
+from eftdist.run.config.identity import differences
+from eftdist.run.config.overrides import Values, data_request, sources
 from eftdist.run.config.resolve import choose_precision
 from eftdist.run.config.settings import AUTO, FIELDS, RECIPE, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
+from eftdist.run.data_identity import stated_data
 from eftdist.run.job import default_out
-from eftdist.run.stand_in import write_record
+from eftdist.run.stand_in import read_record, write_record
 from eftdist.storage import lock_folder, write_bytes
 
 
@@ -59,35 +70,56 @@ def own_rule_files(values: Values, given: Values) -> Values:
     return {name: given[name] for name in from_files}
 
 
-def _corpus(described: dict[str, Any], given: Values, shared: dict[int, str], takes_any_copy: bool) -> Values:
-    """A corpus on the hub comes by its name. Each local one that is not shared needs a --data, in the run's order.
-    With `takes_any_copy`, one --data for each source may stand for those on the hub too."""
-    names, own = [str(name) for name in described.get("data", [])], sources(given.get("data", []))
-    if shared or len(own) != len(names) or not takes_any_copy:
-        is_public = [name in ("c4", "builtin") or (is_hub_id(name) and not Path(name).exists()) for name in names]
-        lacking = [index for index in range(len(names)) if not is_public[index] and index not in shared]
-        if lacking and len(own) != len(lacking):
-            raise BadInput(
-                f"the run trains on {LOCAL_FILES}, which it does not send. Get a copy, and give --data PATH"
-                + (f" {len(lacking)} times, in the run's order." if len(lacking) > 1 else ".")
-                + " Or ask its owner for --share-data."
-            )
-        found = dict(enumerate(names)) | shared | dict(zip(lacking, own, strict=False))
-        own = [found[index] for index in range(len(names))]
-    values: Values = {"data": own if len(own) > 1 else own[0]}
-    if described.get("has_val_data"):
-        if not (val_data := shared.get(shared_data.VALIDATION) or given.get("val_data")):
-            raise BadInput("the run validates on files of its own. Get a copy, and give --val-data PATH.")
-        values["val_data"] = val_data
-    return values
+def _sources(
+    described: dict[str, Any], setting: str, given: Values, shared: dict[int, str], takes_any_copy: bool
+) -> list[str]:
+    """A source on the hub comes by its name. Each local one that is not shared needs a flag, in the run's order.
+    With `takes_any_copy`, one flag for each source may stand for those on the hub too."""
+    names, own = described_sources(described, setting), sources(given.get(setting))
+    if takes_any_copy and not shared and len(own) == len(names):
+        return own
+    found = {}
+    for index, name in enumerate(names):
+        number = shared_data.source_number(setting, index)
+        if number in shared:
+            found[index] = shared[number]
+        elif name in ("c4", "builtin") or (is_hub_id(name) and not Path(name).exists()):
+            found[index] = name
+    lacking = [index for index in range(len(names)) if index not in found]
+    if lacking and len(own) != len(lacking):
+        use = "trains" if setting == "data" else "validates"
+        times = f" {len(lacking)} times, in the run's order" if len(lacking) > 1 else ""
+        raise BadInput(
+            f"the run {use} on {LOCAL_FILES}, which it does not send. Get a copy, and give {flag(setting)} PATH"
+            f"{times}. Or ask its owner for --share-data."
+        )
+    found |= dict(zip(lacking, own, strict=False))
+    return [found[index] for index in range(len(names))]
 
 
-def write_stand_in(folder: Path, description: Description, start: Any, origin: Any) -> None:
+def as_setting(names: list[str]) -> str | list[str] | None:
+    if len(names) > 1:
+        return names
+    return names[0] if names else None
+
+
+def _has_the_data(folder: RunFolder, recipe: StageRecipe) -> bool:
+    """Whether the stage in this folder trained on the data that the run states. An earlier release's stage states
+    none until a node has come, so its list of files has to decide."""
+    stated = stated_data(recipe.identity)
+    if not stated:
+        return not differing_file(recipe.corpus, corpus_files(folder.files()))
+    own = newest_manifest(folder.checkpoints).get("identity")
+    own = own or (read_record(str(folder.path / STAND_IN)) or {}).get("data") or {}
+    return stated.keys() <= own.keys() and not differences(stated, own)
+
+
+def write_stand_in(folder: Path, description: Description, record: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in checked_files(description.files).items():
         write_bytes(folder / name, content)
     (folder / AS_SAVED).touch()
-    write_record(folder, start, origin)
+    write_record(folder, record)
 
 
 def stand_in_values(described: dict[str, Any], folder: Path) -> Values:
@@ -109,15 +141,19 @@ def set_up(folder: NodeFolder, invite: Invite, description: Description, given: 
     values |= own_rule_files(values, given)
     if not stored:
         folder.check_usable(resume=False)
-    if before and stored and before.data_key == recipe.data_key:
+    earlier: RunFolder = folder
+    if before and folder.of_stage(before.stage).config.exists():  # it was put away by a try that was cut short
+        earlier = folder.of_stage(before.stage)
+    if stored and _has_the_data(earlier, recipe):
         values |= {name: stored[name] for name in ("data", "val_data") if name in stored}
     else:
         shared = shared_data.download(invite, run.shared_files, folder.path / SHARED_DATA, reporter)
-        values |= _corpus(recipe.settings, given, shared, takes_any_copy=not stored)
+        for setting in ("data", "val_data"):
+            values[setting] = as_setting(_sources(recipe.settings, setting, given, shared, takes_any_copy=not stored))
     values |= {name: value for name, value in stored.items() if name in FIELDS and name not in RECIPE}
     values["precision"] = choose_precision(given.get("precision", stored.get("precision", AUTO)), probe())
     settings = Settings(**values | stand_in_values(recipe.settings, folder.path / STAND_IN))
-    files = [entry for request in data_requests(settings) for entry in file_roles(request)]
+    files = FileChoices.of(data_request(settings)).roles()
     if file := differing_file(recipe.corpus, corpus_files(files)):
         raise BadInput(f"this node's data differs from the run's: {file}")
     folder.path.mkdir(parents=True, exist_ok=True)
@@ -125,9 +161,11 @@ def set_up(folder: NodeFolder, invite: Invite, description: Description, given: 
         if before and stored:
             folder.write_place(before)  # a folder from before there were stages is known only by its checkpoints
             folder.put_away(before.stage)
-        write_stand_in(folder.path / STAND_IN, description, recipe.identity.get("start"), recipe.origin)
+        position = stated_position(description)
+        record = {"start": recipe.identity.get("start"), "origin": recipe.origin, "data": stated_data(recipe.identity)}
+        write_stand_in(folder.path / STAND_IN, description, record | {"position": position and position.as_json()})
         folder.write_settings(settings)
-        folder.write_place(Place(description.stage, before.node if before else None, recipe.data_key))
+        folder.write_place(Place(description.stage, before.node if before else None))
 
 
 def default_folder(description: Description) -> NodeFolder:

@@ -9,6 +9,8 @@ from eftdist.launcher.rank import ExitStatus
 from eftdist.launcher.supervisor import run_node
 from eftdist.member import hosting, shared_data
 from eftdist.member.application import Application
+from eftdist.member.description import stated_position
+from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.run import pretrain
 from eftdist.run.config.overrides import Overrides, Values, merge
@@ -27,10 +29,13 @@ def _run_through_coordinator(
         hosting.serve_stragglers(plan.settings, invite, placement, reporter)
         return ExitStatus(Exit.DONE)
     pretrain.check_machine(node)
-    if inherited := hosting.settings_of_the_run(invite, given, plan.settings):
+    under_way, position = hosting.run_under_way(invite, plan.settings), None
+    if under_way:
+        inherited = hosting.settings_of_the_run(StageRecipe.of(under_way.run).settings, given, plan.settings)
+        position = stated_position(under_way)
         values = merge(pretrain.with_invite_defaults(given), inherited) | {"out": plan.settings.out}
         plan = pretrain.plan_run(Overrides(values), plan.machine, placement, Reporter())
-    job = make_job(plan.settings, plan.machine, plan.model, reporter)
+    job = make_job(plan.settings, plan.machine, plan.model, reporter, position)
     with hosting.hosting(job.settings, invite, placement, reporter):
         job = replace(job, settings=hosting.with_own_folder(job.settings, given, invite, reporter))
         files = shared_data.list_files(job.settings) if job.settings.share_data else {}

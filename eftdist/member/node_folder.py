@@ -21,7 +21,6 @@ _OF_A_STAGE = ("checkpoints", "model", "metrics.jsonl", "summary.json", "files.j
 class Place(msgspec.Struct):
     stage: StageName
     node: int | None = None
-    data_key: str = ""
 
 
 @dataclass(frozen=True)

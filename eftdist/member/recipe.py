@@ -7,7 +7,6 @@ import msgspec
 from eftdist.errors import BadInput
 from eftdist.rounds.net import protocol as p
 from eftdist.run.config.identity import Identity
-from eftdist.storage import digest
 
 # Decisions carry the first two, and precision is each node's own choice.
 _MAY_DIFFER = ("sync_every", "outer_lr", "precision")
@@ -24,6 +23,7 @@ class StageRecipe(msgspec.Struct):
     identity: Identity
     origin: dict[str, Any] | None  # of a branch: its parent's identity, weights and position in the data
     corpus: list[CorpusFile]
+    position: dict[str, Any] | None = None  # in the data at the stage's start, if its author had the data
 
     @classmethod
     def of(cls, run: p.Run) -> "StageRecipe":
@@ -34,11 +34,6 @@ class StageRecipe(msgspec.Struct):
                 "This project was not started by `eftdist pretrain`, so it has no settings to take or to change. "
                 "Take part with the training script that its owner uses."
             ) from error
-
-    @property
-    def data_key(self) -> str:
-        """It is the same for two stages that train on the same data."""
-        return digest([self.settings["data"], sorted(file.content for file in self.corpus)])
 
 
 def must_match(identity: Identity) -> dict[str, Any]:

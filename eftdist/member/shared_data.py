@@ -4,18 +4,23 @@ import glob
 import os
 from pathlib import Path, PurePosixPath
 
-from eftdist.data.cache import file_roles, is_prepared
+from eftdist.data.names import is_prepared
+from eftdist.data.opening import FileChoices
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.protocol import SharedFile
-from eftdist.run.config.overrides import data_requests, sources
+from eftdist.run.config.overrides import data_request, sources
 from eftdist.run.config.settings import Settings
 from eftdist.storage import digest, file_digest
 
-VALIDATION = -1  # the number of --val-data among the sources
 _MOST_FILES = 10_000  # their list must fit into one message
+
+
+def source_number(setting: str, index: int) -> int:
+    """Shared files number the names of --data from 0 up, and those of --val-data from -1 down."""
+    return index if setting == "data" else -1 - index
 
 
 def _files_read(name: str, used: set[Path]) -> list[Path]:
@@ -28,10 +33,14 @@ def _files_read(name: str, used: set[Path]) -> list[Path]:
 
 def list_files(s: Settings) -> dict[Path, list[SharedFile]]:
     """Returns the files by their path here. One may serve several sources."""
-    entries = [entry for request in data_requests(s) for entry in file_roles(request) if entry["role"] != "left out"]
+    entries = [entry for entry in FileChoices.of(data_request(s)).roles() if entry["role"] != "left out"]
     # A member of an archive is named by a path within the archive's.
     used = {next(x for x in (path, *path.parents) if x.exists()) for path in (Path(x["path"]) for x in entries)}
-    local = {index: name for index, name in [*enumerate(sources(s.data)), (VALIDATION, s.val_data)] if name}
+    local = {
+        source_number(setting, index): name
+        for setting in ("data", "val_data")
+        for index, name in enumerate(sources(getattr(s, setting)))
+    }
     found: dict[Path, list[SharedFile]] = {}
     for index, name in ((index, name) for index, name in local.items() if Path(name).is_absolute()):
         files = _files_read(name, used)

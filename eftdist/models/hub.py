@@ -5,9 +5,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from eftdist.data import hub
-from eftdist.data.sources import is_hub_id
+from eftdist.data.names import is_hub_id
 from eftdist.errors import BadInput, Failure
-from eftdist.reporter import Reporter
 
 CONFIG = ("config.json",)
 # Nothing that can run: no pickled weights, and no Python.
@@ -39,7 +38,7 @@ def download(name: str, files: tuple[str, ...]) -> Path:
     )
     try:
         with disable_progress_bars():
-            folder = Path(str(hub.with_retries(what, fetch, Reporter())))
+            folder = Path(str(fetch()))
     except Failure:
         raise
     except Exception as error:  # the hub's client has no common class for a failed download

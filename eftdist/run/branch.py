@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.data.chat_template import with_template
-from eftdist.data.position import position_in_one_source
-from eftdist.data.sources import READING
+from eftdist.data.stream.position import DataPosition
 from eftdist.data.tokenizer import Tokenizer, saved_tokenizer
+from eftdist.data.upgrade import read_position
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
 from eftdist.reporter import Reporter
@@ -21,13 +21,11 @@ from eftdist.run.config.overrides import (
     Values,
     as_settings,
     merge,
-    readings,
     refuse_code_from_files,
-    sources,
     without_auto,
 )
 from eftdist.run.config.schedule import LrSchedule, as_it_ends, saved_budget
-from eftdist.run.config.settings import AUTO, ROUND_SETTINGS, Settings
+from eftdist.run.config.settings import ROUND_SETTINGS, Settings
 
 # The optimizer's state, or the count of rows, would mean something else under another value of these.
 KEPT = ("model", "opt", "rest_opt", "no_decay", "lr_factors", "precision", "engine", "zero_stage", "pack")
@@ -66,16 +64,6 @@ def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, 
         decay = round(parent.decay_steps * (wanted.steps - first) / (parent.steps - first))
         decay = min(decay, steps - as_settings({"steps": steps, "warmup": given.get("warmup", warmup)}).warmup) or None
     return values | {"decay_steps": decay, "min_lr": floor and min(floor, peak)}
-
-
-def _new_sources(parent: Settings, wanted: Settings, given: Values) -> Values:
-    """The parent's sources keep their rules, or the branch could not go on from its place in them."""
-    known = dict(zip(sources(parent.data), readings(parent), strict=True))
-    each = [known.get(name, READING) for name in sources(wanted.data)]
-    values: Values = {"reading": each if len(set(each)) > 1 else each[0]}
-    if max(known.values()) < 4 and parent.txt_documents == "line":  # the default then, and what auto means under it
-        values["txt_documents"] = AUTO
-    return values | {"may_cut_chats": "seq_len" in given or parent.seq_len != Settings.seq_len}
 
 
 def branch_values(given: Values, reporter: Reporter) -> Values:
@@ -142,7 +130,7 @@ def next_values(
     replaced += ("sync_every", "follow_link") if given.keys() & {"link", "sync_every"} else ()
     if wanted.data != parent.data:
         replaced += ("mix", "val_data")
-        stored |= _new_sources(parent, wanted, given)
+        stored["may_cut_chats"] = "seq_len" in given or parent.seq_len != Settings.seq_len
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
     values = merge(inherited, given)
     if wanted.schedule == "wsd" and not given.keys() & {"eval_at", "budget"}:  # so that it can be extended in its turn
@@ -160,16 +148,12 @@ def origin(settings: Settings) -> dict[str, Any] | None:
         return record["origin"] | {"identity": record["origin"]["identity"] | {"precision": settings.precision}}
     manifest = read_manifest(Path(settings.branch_from))
     weights = by_content(settings.branch_from, f"{manifest['step']}:{manifest['files']['model.safetensors'][:16]}")
-    return {"identity": manifest["identity"], "position": position_of(manifest), "start": weights}
+    return {"identity": manifest["identity"], "position": position_of(manifest).as_json(), "start": weights}
 
 
-def position_of(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Gives a checkpoint's position in the data. In format 1 that follows from its step."""
-    if "position" in manifest:
-        return manifest["position"]
-    identity = manifest["identity"]
-    rows = {name: identity[name] for name in ("batch_size", "seed", "seq_len", "pack")}
-    return position_in_one_source(identity["train_rows"]["content"], step=manifest["step"], **rows)
+def position_of(manifest: dict[str, Any]) -> DataPosition:
+    """Gives the position in the data of a checkpoint, or of a branch's `origin`."""
+    return read_position(manifest.get("position"), manifest["identity"], manifest.get("step", 0))
 
 
 def check_kept(parent: Identity, branch: Identity) -> None:

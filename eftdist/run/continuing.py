@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eftdist.config_files import read_mapping
-from eftdist.data.mixture import Mixture
+from eftdist.data.corpus import Corpus
 from eftdist.data.tokenizer import Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.models import hub
@@ -117,10 +117,10 @@ def source_vocabulary(settings: Settings, tokenizer: Tokenizer) -> int:
     return size
 
 
-def grown_vocabulary(settings: Settings, size: int, mixture: Mixture, reporter: Reporter) -> int:
+def grown_vocabulary(settings: Settings, size: int, corpus: Corpus, reporter: Reporter) -> int:
     """The embedding and the output head grow only if the chat template or the data has a token past their end."""
-    tokens, rows = mixture.tokenizer.size, (x for each in mixture.ingredients for x in (each.train, each.validation))
-    if tokens <= size or not (settings.chat_template or any(each.uses_ids_from(size) for each in rows)):
+    tokens = corpus.tokenizer.size
+    if tokens <= size or not (settings.chat_template or corpus.largest_id >= size):
         return size
     if not _reads_source(settings):
         raise BadInput(f"the data or --chat-template has tokens past this model's {size:,}. --fork-from can add them.")

@@ -1,15 +1,13 @@
-"""All that a node makes ready before its ranks start: the settings, the model's spec, the tokens and the identity."""
+"""All that a node makes ready before its ranks start: the settings, the model's spec, the data and the identity."""
 
 import glob
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from eftdist.data.cache import file_roles
 from eftdist.data.chat_template import ChatTemplate, with_template
-from eftdist.data.mixture import Mixture, prepare_mixture
-from eftdist.data.rows import Rows
-from eftdist.data.store import Store
+from eftdist.data.corpus import Corpus, open_corpus
+from eftdist.data.stream.position import DataPosition
 from eftdist.data.tokenizer import GPT2, GPT2_SIZE, T5_SIZE, TOKENIZER_FILES, load_tokenizer, saved_tokenizer
 from eftdist.errors import require_package
 from eftdist.launcher.hardware import Machine
@@ -19,24 +17,26 @@ from eftdist.models.side_files import is_misread, stopping_at
 from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.run import branch, continuing
-from eftdist.run.checkpoint.format import newest_with, saved_steps
+from eftdist.run.checkpoint.format import newest_manifest, newest_with, saved_steps
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.identity import Identity, by_content, check_unchanged, identity_settings
 from eftdist.run.config.overrides import (
     Overrides,
     Values,
-    data_requests,
+    data_draw,
+    data_request,
     merge,
     prepared_folder,
     refuse_code_from_files,
-    sources,
     without_auto,
 )
 from eftdist.run.config.paper import TRAINED_MODEL_SHARE
 from eftdist.run.config.resolve import resolve
 from eftdist.run.config.rule_files import rule_name
 from eftdist.run.config.settings import AUTO, RULE_FILE, Measured, Settings
+from eftdist.run.data_identity import data_entries
 from eftdist.run.engines.kinds import ENGINES
+from eftdist.run.stand_in import read_record
 from eftdist.storage import file_digest
 
 
@@ -44,31 +44,21 @@ from eftdist.storage import file_digest
 class Job:
     settings: Settings
     machine: Machine
-    mixture: Mixture
+    corpus: Corpus
     model: ModelSpec
     side_files: dict[str, bytes]  # the tokenizer and the like; in memory, since their source may be deleted meanwhile
     identity: Identity
     origin: dict[str, Any] | None  # for a branch: its parent's identity, weights and position in the data
-    files: list[dict[str, str]]  # each local file's path, role and reason
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.settings.out))
-
-    @property
-    def store(self) -> Store:
-        """The tokens of the first source."""
-        return self.mixture.ingredients[0].store
 
     def with_measured(self, measured: Measured) -> "Job":
         """Fills in what the settings have left open."""
         s = self.settings
         s = replace(s, **{name: value for name, value in asdict(measured).items() if getattr(s, name) is None})
         return replace(self, settings=s, identity=self.identity | {"sync_every": s.sync_every})
-
-    def rows(self, split: str) -> Rows:
-        """Gives the rows of a run that has one source and is no branch."""
-        return getattr(self.mixture.ingredients[0], split)
 
 
 def _from_stored(values: Values, stored: Values, folder: RunFolder, reporter: Reporter) -> Values:
@@ -168,9 +158,9 @@ def _rule_entry(opt: str) -> dict[str, str]:
     return by_content(opt, file_digest(Path(rule_file[1]))[:16] if rule_file else opt)
 
 
-def _side_files(settings: Settings, mixture: Mixture, reporter: Reporter) -> tuple[dict[str, bytes], TokenIds]:
+def _side_files(settings: Settings, corpus: Corpus, reporter: Reporter) -> tuple[dict[str, bytes], TokenIds]:
     """Gives the files that are saved beside the weights, and the special token ids for config.json."""
-    tokenizer = mixture.tokenizer
+    tokenizer = corpus.tokenizer
     if settings.fork_from:
         files, token_ids = continuing.inheritance(settings, tokenizer, reporter)
     else:  # the tokenizer's limit on length was that of another model
@@ -178,7 +168,7 @@ def _side_files(settings: Settings, mixture: Mixture, reporter: Reporter) -> tup
         files, token_ids = replace(tokenizer, settings=kept).files(), {}
     if start := tokenizer.start_token or tokenizer.settings.get("bos_token"):
         token_ids = {"bos_token_id": tokenizer.pipeline.token_to_id(start)} | token_ids
-    chats = settings.chat_template or any(each.store.chat_template for each in mixture.ingredients)
+    chats = settings.chat_template or corpus.has_chats
     ends = [tokenizer.end, *(ChatTemplate(tokenizer).stop_tokens if chats else ())]
     files = stopping_at(files, token_ids.get("eos_token_id", tokenizer.end), ends)
     return files, token_ids
@@ -194,37 +184,38 @@ def _describe_model(model: ModelSpec, reporter: Reporter) -> None:
         reporter.note("The model's dropout is off, so that the result does not depend on ranks or restarts.")
 
 
-def _rows_entries(settings: Settings, mixture: Mixture) -> Identity:
-    names = ", ".join(sources(settings.data))
-    train = "+".join(each.trail.fingerprint for each in mixture.ingredients)
-    validation = "+".join(each.store.checksum("validation", each.validation.count) for each in mixture.ingredients)
-    return {
-        "train_rows": by_content(names, train),
-        "validation_rows": by_content(settings.val_data or names, validation),
-    }
+def _own_position(settings: Settings) -> DataPosition | None:
+    """Gives the position of the run's newest checkpoint or, for a node that has just joined, the project's."""
+    manifest = newest_manifest(RunFolder(Path(settings.out)).checkpoints)
+    if manifest:
+        return branch.position_of(manifest)
+    stated = (read_record(settings.tokenizer) or {}).get("position")
+    return DataPosition.from_json(stated) if stated else None
 
 
-def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter: Reporter) -> Job:
+def make_job(
+    settings: Settings, machine: Machine, planned: ModelSpec, reporter: Reporter, position: DataPosition | None = None
+) -> Job:
+    """`position` is that of a project under way, for a node that has no checkpoint of its own."""
     _describe_model(planned, reporter)
     settings, origin = continuing.with_weights(settings, planned, reporter), branch.origin(settings)
     identity = identity_settings(settings)
     identity |= {"start": origin["start"]} if origin else continuing.start_entry(settings, planned)
     if origin:  # before the long work
         branch.check_kept(origin["identity"], identity)
-    requests = data_requests(settings)
-    length = {name: getattr(settings, name) for name in ("steps", "batch_size", "seed")}
-    mixture = prepare_mixture(requests, settings.mix, reporter, **length, parent=origin and origin["position"])
-    tokenizer = mixture.tokenizer
+    own = _own_position(settings) or position
+    parent = branch.position_of(origin) if origin else None
+    corpus = open_corpus(data_request(settings), data_draw(settings), reporter, own, parent)
+    tokenizer = corpus.tokenizer
     identity |= {"rule": _rule_entry(settings.opt), "tokenizer": by_content(settings.tokenizer, tokenizer.identity())}
     if settings.rest_opt and RULE_FILE.fullmatch(settings.rest_opt):
         identity["rest_rule"] = _rule_entry(settings.rest_opt)
-    identity |= _rows_entries(settings, mixture)
+    identity |= data_entries(corpus)
     if origin:
         branch.check_tokenizer(settings, tokenizer)
-    on_hub = [each for each in mixture.ingredients if each.store.revision and not Path(each.name).is_absolute()]
-    settings = replace(settings, commits={each.name: str(each.store.revision) for each in on_hub} or None)
-    side_files, token_ids = _side_files(settings, mixture, reporter)
-    vocabulary = continuing.grown_vocabulary(settings, planned.vocabulary, mixture, reporter)
+    settings = replace(settings, commits=corpus.opened.commits or None)
+    side_files, token_ids = _side_files(settings, corpus, reporter)
+    vocabulary = continuing.grown_vocabulary(settings, planned.vocabulary, corpus, reporter)
     model = replace(
         model_spec(settings.model, vocabulary, settings.seq_len, tokenizer.end, token_ids), init=settings.init
     )
@@ -235,5 +226,4 @@ def make_job(settings: Settings, machine: Machine, planned: ModelSpec, reporter:
             f"beside a {model_type(model.shape)} model, AutoTokenizer takes any tokenizer for that family's own. Open "
             "this run's with PreTrainedTokenizerFast.from_pretrained, or train with the family's --tokenizer."
         )
-    files = [entry for request in requests for entry in file_roles(request)]
-    return Job(settings, machine, mixture, model, side_files, identity, origin, files)
+    return Job(settings, machine, corpus, model, side_files, identity, origin)

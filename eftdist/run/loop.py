@@ -1,6 +1,5 @@
 """The training loop, which is the same on one rank and on many."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NoReturn
 
-from eftdist.data.mixture import Mixture
+from eftdist.data.stream.position import DataPosition
 from eftdist.errors import Diverged, Exit, Failure, gist
 from eftdist.launcher.rank import Rank
 from eftdist.models.batch import Batch
@@ -21,6 +20,7 @@ from eftdist.run.checkpoint.saver import SavedStep, Saver
 from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import Engine
+from eftdist.run.feed import Feed
 from eftdist.run.peers import Peers
 from eftdist.run.recorder import Recorder
 from eftdist.run.samples import write_samples
@@ -37,7 +37,7 @@ def train(trainer: "Trainer") -> Exit:
     engine, peers = trainer.engine, trainer.peers
     trainer.begin()
     leaves = False
-    while trainer.step < trainer.last_step and not leaves:
+    while trainer.step < trainer.last_step and not leaves and trainer.wait_for_rows():
         for step, batch in trainer.batches():
             lr, logs = trainer.schedule.rate(step), trainer.logs(step)
             trainer.recorder.before_step(logs)
@@ -73,7 +73,7 @@ class Trainer:
     engine: Engine
     peers: Peers
     batcher: Batcher
-    mixture: Mixture
+    feed: Feed
     origin: dict[str, Any] | None  # of a branch, for its checkpoints to keep
     recorder: Recorder
     saver: Saver
@@ -114,13 +114,14 @@ class Trainer:
         self.schedule.follow(ending, step)
 
     def report_data_place(self) -> None:
-        self.peers.report_data_place(self.step, lambda: json.dumps(self.mixture.position(self.step)).encode())
+        self.peers.report_data_place(self.step, lambda: self.feed.position(self.step).as_bytes())
 
     def take_new_weights(self) -> bool:
         """Moves on to the run's step, if this node has just caught up with it."""
         jump = self.outcome.new_weights
         if jump:
             self.step = jump.step
+            self.feed.seek(jump.step, DataPosition.from_bytes(jump.data_place) if jump.data_place else None)
             self.recorder.jump_to(jump.step, jump.tokens)
         return bool(jump and jump.step)
 
@@ -132,10 +133,19 @@ class Trainer:
     def has_finished(self) -> bool:
         return self.step == self.schedule.last_step and not self.outcome.is_cut_short
 
+    def wait_for_rows(self) -> bool:
+        """Returns False if the run is asked to pause first. A long wait begins with a save."""
+        waits = self.feed.load(self.step + 1, self.settings.steps)
+        if follow(waits, self.rank, math.inf, self._save_at_once).pause:
+            self.outcome = StepOutcome(pause=True)
+            return False
+        self.recorder.note_wait_for_rows(self.feed.waited_seconds)
+        return True
+
     def batches(self) -> Iterator[tuple[int, Batch]]:
-        steps = range(self.step + 1, self.last_step + 1)
-        s = self.settings
-        return self.batcher.steps(self.mixture, steps, s.batch_size, s.seed, lambda: self.peers.split)
+        """Yields those that the loaded windows hold."""
+        steps = self.feed.loaded_steps(self.step + 1, self.last_step)
+        return self.batcher.steps(self.feed.rows, steps, lambda: self.peers.split)
 
     def validates(self, step: int) -> bool:
         return step in (self.schedule.last_step, *self.schedule.milestones) or _due(step, self.settings.eval_every)
@@ -152,29 +162,30 @@ class Trainer:
         if self.rank.world.local_rank or (model := self.engine.whole_model()) is None:
             return {}
         try:
-            return {"samples": write_samples(model, self.mixture, self.settings.seq_len, seed=self.step)}
+            return {"samples": write_samples(model, self.feed.corpus, self.settings.seq_len, seed=self.step)}
         except Exception as error:  # an architecture's own code may raise anything
             self.rank.reporter.warn(f"cannot generate samples: {gist(error)}. Training goes on.")
             return {}
 
     @cached_property
     def _validation_bytes(self) -> list[int]:
-        return [max(1, predicted_bytes(each.validation, self.mixture.tokenizer)) for each in self.mixture.ingredients]
+        corpus = self.feed.corpus
+        return [max(1, predicted_bytes(each.rows, corpus.tokenizer)) for each, _ in corpus.validation]
 
     def validate(self) -> dict[str, Any]:
-        """Returns the keys for a line of metrics. Each figure is the sources' mean, by their weights in the mixture."""
-        sources, losses, bits_per_byte = self.mixture.ingredients, [], 0.0
+        """Returns the keys for a line of metrics. Each figure is the mean of the validation sets, by their shares."""
+        losses, mean, bits_per_byte = {}, 0.0, 0.0
         with self.peers.showing_result():
             samples = self._samples()  # first, so that the other ranks wait for it here and not in the next step
-            for source, size in zip(sources, self._validation_bytes, strict=True):
-                loss, targets = summed_loss(self.engine.loss, self.batcher, source.validation, self.rank.reporter)
-                losses.append(self.rank.world.sum(loss)[0] / targets)
-                bits_per_byte += source.share * losses[-1] * targets / math.log(2) / size
-        by_source = {"val_loss_by_source": dict(zip((each.name for each in sources), losses, strict=True))}
-        mean = sum(each.share * loss for each, loss in zip(sources, losses, strict=True))
-        return (
-            {"val_loss": mean, "val_bits_per_byte": bits_per_byte} | (by_source if len(sources) > 1 else {}) | samples
-        )
+            for (each, share), size in zip(self.feed.corpus.validation, self._validation_bytes, strict=True):
+                own_loss, targets = summed_loss(self.engine.loss, self.batcher, each.rows, self.rank.reporter)
+                loss = losses[each.name] = self.rank.world.sum(own_loss)[0] / targets
+                mean += share * loss
+                bits_per_byte += share * loss * targets / math.log(2) / size
+        line: dict[str, Any] = {"val_loss": mean, "val_bits_per_byte": bits_per_byte}
+        if len(losses) > 1:
+            line["val_loss_by_source"] = losses
+        return line | samples
 
     def record(self, line: dict[str, Any]) -> None:
         step = line["step"]
@@ -226,7 +237,7 @@ class Trainer:
             self._save(step, training_goes_on=not leaves)
 
     def _save(self, step: int, *, training_goes_on: bool) -> None:
-        notes = self.peers.checkpoint_notes() | {"position": self.mixture.position(step), "origin": self.origin}
+        notes = self.peers.checkpoint_notes() | {"position": self.feed.position(step).as_json(), "origin": self.origin}
         notes |= self.schedule.checkpoint_notes()
         self.saver.write_shard(step, partial(rank_state, self.engine, self.peers))
         with self.peers.showing_result():
@@ -246,6 +257,7 @@ class Trainer:
 
     def conclude(self, has_left: bool) -> Exit:
         step, outcome = self.step, self.outcome
+        self.feed.close()
         if not has_left and step > self.saved_step:  # it has caught up with the run's end, and took no step
             self.save_if_due(requested=True, leaves=True)
         trouble = self.saver.finish()

@@ -82,7 +82,8 @@ class Recorder:
         self._records = [record for record in job.folder.metrics() if record["step"] <= self._step] if writes else []
         self._records_before = len(self._records)  # from earlier processes, perhaps on other hardware
         self._totals = {"tokens": 0, "wire_bytes_total": 0, "seconds": 0.0} | progress
-        self._published = published(job.settings, job.store.source, job.store.tokenizer)
+        self._data_wait_seconds = 0.0  # since this process began
+        self._published = published(job.settings, job.corpus.sources[0].original_name, job.settings.tokenizer)
         self._advised = False
         self._failed: set[str] = set()
         self._weights_before: dict[str, Tensor] | None = None
@@ -108,9 +109,9 @@ class Recorder:
             config = {key: x if isinstance(x, int | float) else str(x) for key, x in self._job.identity.items()}
             with self._harmless("the tracker"):
                 self._accelerator.init_trackers(name, config, {"wandb": wandb | {"name": self.folder.path.name}})
-        if self._log and self._job.files:
+        if self._log and self._job.corpus.opened.files:
             with self._harmless(str(self.folder.path / "files.json")):
-                write_json(self.folder.path / "files.json", self._job.files)
+                write_json(self.folder.path / "files.json", self._job.corpus.opened.files)
         self._summarize("running", self._step, {})
         self._reporter.training(
             self._schedule.last_step, estimates.rank_bytes(self._plan, estimates.dense_cost(self._plan))
@@ -155,6 +156,9 @@ class Recorder:
         if self._log:
             self._log.sync()
         return self._running_totals()
+
+    def note_wait_for_rows(self, seconds_so_far: float) -> None:
+        self._data_wait_seconds = seconds_so_far
 
     def note_saved(self, step: int) -> None:
         """Records that a checkpoint exists, so that a resume can tell a lost checkpoint from one never saved."""
@@ -215,7 +219,9 @@ class Recorder:
         return [record for record in self._records if record["step"] in steps and "val_loss" in record]
 
     def _show_losses(self) -> None:
-        names = [each.name for each in self._job.mixture.ingredients] if self.settings.mix else []
+        names = [each.name for each, _ in self._job.corpus.validation]
+        if len(names) == 1:
+            names = []
         header = ["step", "train", "validation", *(f"on {Path(name).name}" for name in names)]
         header += ["paper's train", "paper's validation"] * bool(self._published)
         rows = []
@@ -267,7 +273,7 @@ class Recorder:
         summary |= {name: self._typical(name) for name in ("wire_bytes", "link_bytes")}
         summary |= {"skipped": last.get("skipped", 0), "saved_step": self._saved_step}
         summary |= {"peak_memory_bytes": peak_memory(self._engine.device), "save_seconds": save_timing}
-        summary |= {"epochs": job.mixture.epochs(self._schedule.last_step)}
+        summary |= {"epochs": job.corpus.epochs(self._schedule.last_step), "data_wait_seconds": self._data_wait_seconds}
         summary |= {"micro_batch_size": plan.micro_batch, "compiled": plan.compiled}
         versions = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate")}
         versions |= {"eftdist": eftdist.__version__, "python": platform.python_version()}

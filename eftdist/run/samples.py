@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eftdist.data.chat_template import ChatTemplate
-from eftdist.data.mixture import Mixture
+from eftdist.data.corpus import Corpus
 from eftdist.data.tokenizer import Tokenizer
 
 # None comes from the run's data, which those who watch may not be meant to read. The empty one suits any language.
@@ -52,24 +52,24 @@ def _continuations(
     return [list(takewhile(lambda token: token not in stops, row)) for row in rows]
 
 
-def write_samples(model: Any, mixture: Mixture, seq_len: int, seed: int) -> list[dict[str, str]]:
+def write_samples(model: Any, corpus: Corpus, seq_len: int, seed: int) -> list[dict[str, str]]:
     """Continues a few openings or, where the run trains on chats, answers a few questions through the template."""
-    tokenizer, stops = mixture.tokenizer, [mixture.tokenizer.end]
-    if is_chat := any(each.store.chat_template for each in mixture.ingredients):
+    tokenizer, stops = corpus.tokenizer, [corpus.tokenizer.end]
+    if corpus.has_chats:
         template = ChatTemplate(tokenizer)
         prompts = {text: template.prompt_ids([{"role": "user", "content": text}]) for text in _QUESTIONS}
         stops += template.stop_tokens
     else:
-        prompts = {text: tokenizer.encode([text])[0][:-1] or [tokenizer.end] for text in _OPENINGS}
+        prompts = {text: tokenizer.prompt_ids(text) for text in _OPENINGS}
     prompts = {text: ids for text, ids in prompts.items() if len(ids) < seq_len and max(ids) < model.config.vocab_size}
     if not prompts:
         return []
     # With at most one forward pass for each row of the validation, a quick validation stays quick.
-    rows = sum(each.validation.count for each in mixture.ingredients)
+    rows = sum(each.rows.count for each, _ in corpus.validation)
     tokens = min(_MOST_TOKENS, rows, seq_len - max(map(len, prompts.values())))
     continuations, samples = _continuations(model, list(prompts.values()), tokens, stops, tokenizer, seed), []
     for (prompt, ids), new in zip(prompts.items(), continuations, strict=True):
-        before = [] if is_chat else ids  # a tokenizer may drop the space at the start of a text
+        before = [] if corpus.has_chats else ids  # a tokenizer may drop the space at the start of a text
         text = tokenizer.to_bytes(before + new)[len(tokenizer.to_bytes(before)) :].decode(errors="replace")
         samples.append({"prompt": prompt, "text": text})
     return samples

@@ -12,8 +12,9 @@ from eftdist.storage import write_json
 _RECORD = "joined.json"
 
 
-def write_record(folder: Path, start: dict[str, str] | None, origin: dict[str, Any] | None) -> None:
-    write_json(folder / _RECORD, {"start": start, "origin": origin})
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    """`record` has the stage's `start` and `origin`, and the `data` and the `position` that the project states."""
+    write_json(folder / _RECORD, record)
 
 
 def read_record(source: str | None) -> dict[str, Any] | None:

@@ -13,7 +13,6 @@ import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
 import eftdist
-from eftdist.data.mixture import Ingredient
 from eftdist.errors import BadInput
 from eftdist.launcher.placement import check_batch_fits
 from eftdist.launcher.rank import Rank
@@ -25,7 +24,7 @@ from eftdist.rounds.rounds import Rounds
 from eftdist.run import stand_in
 from eftdist.run.assembly import Membership, Parts, assemble
 from eftdist.run.batches import Batcher
-from eftdist.run.branch import parent_checkpoint
+from eftdist.run.branch import parent_checkpoint, position_of
 from eftdist.run.checkpoint.format import newest_manifest, read_manifest
 from eftdist.run.checkpoint.resume import Checkpoint, Wanted, checkpoint_in_shared_folder, find_checkpoint
 from eftdist.run.checkpoint.saver import Saver
@@ -34,6 +33,7 @@ from eftdist.run.config.identity import differences
 from eftdist.run.config.schedule import LrSchedule, saved_budget
 from eftdist.run.config.settings import AUTO, Measured, Settings
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.feed import Feed
 from eftdist.run.job import Job
 from eftdist.run.loop import Trainer
 from eftdist.run.peers import Peers
@@ -139,10 +139,8 @@ def _find_start(job: Job, rank: Rank, keeper: int, is_member: bool) -> Checkpoin
     return saved
 
 
-def _reuse(source: Ingredient) -> str:
-    return (
-        f"{source.epochs:.1f} epochs over {counted(source.train.count, 'row')}" if source.epochs > 1 else "no row twice"
-    )
+def _reuse(epochs: float) -> str:
+    return f"{epochs:.1f} epochs" if epochs > 1 else "no row twice"
 
 
 def _describe_exchange(s: Settings) -> str:
@@ -165,19 +163,20 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
         f"at lr {s.lr:g}{rest}, {_describe_exchange(s)}, {s.precision}, on {counted(plan.ranks, 'rank')}{nodes} "
         f"({job.machine.name})."
     )
-    sources = job.mixture.ingredients
-    reuse = _reuse(sources[0]) if len(sources) == 1 else f"from {len(sources)} sources"
+    position, epochs = job.corpus.position, job.corpus.epochs(s.steps)
+    reuse = _reuse(max(epochs.values())) if len(epochs) == 1 else f"from {len(epochs)} sources"
     reporter.note(
         f"{'At most ' if s.budget else ''}{counted(s.steps, 'step')} of {s.batch_size} × {s.seq_len} tokens ({reuse}), "
         f"{counted(plan.micro_batch, 'row')} a pass, {estimates.compiling(plan)}."
     )
     if savings := fitting.describe_savings(plan):
         reporter.note(savings)
-    for source, step in zip(sources, job.mixture.runs_out(), strict=True):
-        if len(sources) > 1:
-            reporter.note(f"{source.name} gives {source.share:.0%} of the rows ({_reuse(source)}).")
-        if step and job.origin:
-            reporter.warn(f"{source.name} runs out: from step {step:,} on, its rows have been trained on before")
+    for (name, passes), weight in zip(epochs.items(), position.weights, strict=True):
+        if len(epochs) > 1:
+            reporter.note(f"{name} gives {weight / sum(position.weights):.0%} of the rows ({_reuse(passes)}).")
+        if passes > 1 and job.origin:
+            step = job.corpus.first_repeating_step(name, s.steps)
+            reporter.warn(f"{name} runs out: from step {step:,} on, its rows have been trained on before")
     if estimates.wants_compiling(plan) and not plan.compiled:
         reporter.warn("this run is not compiled, since another node lacks a compiler or has --no-compile")
 
@@ -245,9 +244,9 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
     model = _build_model(plan, accelerator, saved)
     lockstep, within_documents = engine_class(s).lockstep, bool(s.document_attention)
     batcher = Batcher(world.rank, world.size, plan.micro_batch, job.machine.gpus > 0, lockstep, within_documents)
-    rows = job.mixture.of_step(s.steps, s.batch_size, s.seed)[: plan.micro_batch * world.size]
+    rows = job.corpus.typical_rows(min(s.batch_size, plan.micro_batch * world.size))
     schedule = _schedule(job, saved)
-    parts = Parts(model, plan, world, accelerator, reporter, saved, batcher.batch(job.mixture, rows), schedule.state)
+    parts = Parts(model, plan, world, accelerator, reporter, saved, batcher.batch(rows), schedule.state)
     peers: Peers
     if membership:
         engine, peers, new_weights = membership.join(job, rank, parts, bool(saved) or not _lacks_first_weights(s))
@@ -258,6 +257,9 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
         job = job.with_measured(measured)
     s, plan = job.settings, replace(plan, settings=job.settings)
     step, progress = (saved.step, saved.progress) if saved else (0, {})
+    feed = Feed(job.corpus, s.seq_len, job.model.vocabulary, world, reporter)
+    is_own = saved and saved.folder.parent == job.folder.checkpoints
+    feed.seek(step, position_of(read_manifest(saved.folder)) if saved and is_own else None)
     if writes:
         job.folder.write_settings(s)
     write_model = partial(job.model.write, side_files=job.side_files) if writes else None
@@ -274,7 +276,7 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
         engine,
         peers,
         batcher,
-        job.mixture,
+        feed,
         job.origin,
         Recorder(job, plan, schedule, engine, peers, accelerator, reporter, writes, step, progress),
         Saver(s, schedule, job.identity, world, write_model),
@@ -282,6 +284,6 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
         step=step,
         lock=lock,
         saved_at=time.monotonic(),
-        saved_step=step if saved and saved.folder.parent == job.folder.checkpoints else 0,
+        saved_step=step if is_own else 0,
         clock=clock,
     )

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 from eftdist.errors import Exit, Failure, Paused
-from eftdist.launcher.lending import Lending
 from eftdist.launcher.placement import Placement
 from eftdist.launcher.rank import Launch, Rank
 from eftdist.launcher.supervisor import run_node
@@ -96,10 +95,9 @@ def _step_seconds(plan: Plan, reporter: Reporter) -> float:
 
 
 def measure_speed(plan: Plan, reporter: Reporter) -> float:
-    """Returns this node's real speed over its estimated speed. A short run cannot spare the time, and a machine that
-    is outside its --hours must stay quiet, so both keep the estimate."""
+    """Returns this node's real speed over its estimated speed. A short run cannot spare the time."""
     s = plan.settings
-    if (s.budget or 0) < estimates.LONG_BUDGET or Lending(s.hours).why_to_wait():
+    if (s.budget or 0) < estimates.LONG_BUDGET:
         return 1.0
     RunFolder(Path(s.out)).check_usable(s.resume)  # so that these are not refused only after the trial
     fitting.check_offload_dir(plan)

@@ -1,6 +1,5 @@
 """Chat data: its layouts, its ids, and which tokens count in the loss."""
 
-import json
 from dataclasses import replace
 from unittest import mock
 
@@ -11,20 +10,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from eftdist.data.cache import prepare
 from eftdist.data.chat_rows import Chat
 from eftdist.data.chat_template import ChatTemplate, find_template, with_template
-from eftdist.data.coverage import sample_rows
 from eftdist.data.encoding import Encoder
-from eftdist.data.mixture import prepare_mixture
-from eftdist.data.rows import Rows
-from eftdist.data.sources import READING
-from eftdist.data.tokenizer import load_tokenizer, saved_tokenizer
+from eftdist.data.tokenizer import load_tokenizer
 from eftdist.errors import BadInput
 from eftdist.models.spec import model_spec
-from eftdist.reporter import Reporter
 from eftdist.run.batches import Batcher
-from tests.data.helpers import Heard, listed, request_for, write
+from tests.data.helpers import (
+    Heard,
+    all_rows,
+    corpus_of,
+    first_window,
+    jsonl,
+    listed,
+    prepared,
+    request_for,
+    windows_of,
+    write,
+)
 from tests.data.test_tokenizer import trained
 from tests.models.zoo import SIZES
 
@@ -32,10 +36,6 @@ from tests.models.zoo import SIZES
 def chat(*texts, system=None):
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     return ([{"role": "system", "content": system}] if system else []) + turns
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 CHATS = [chat("Hi", "Hello."), chat("2 + 2?", "4", "And 3?", "It is 7, 大", system="Be brief."), chat("Yes", "Yes")]
@@ -65,9 +65,10 @@ def test_the_loss_is_transformers_own_on_the_assistants_turns(tmp_path, template
     write(tmp_path, {"chats.jsonl": jsonl({"messages": messages} for messages in CHATS)})
     replace(trained("bytes"), settings={"bos_token": "</s>"}).save(tmp_path)
     width = 200
-    options = {"tokenizer": str(tmp_path), "seq_len": width, "pack": pack, "train_rows": 0, "val_rows": 99}
-    store = prepare(request_for(tmp_path / "chats.jsonl", tmp_path, chat_template=template, **options), Reporter())
-    rows, theirs = Rows(store, "validation", 99), AutoTokenizer.from_pretrained(store.folder)
+    options = {"tokenizer": str(tmp_path), "seq_len": width, "pack": pack, "eval_rows": 99}
+    rows = all_rows(request_for(tmp_path / "chats.jsonl", tmp_path, chat_template=template, **options))
+    with_template(load_tokenizer(str(tmp_path)), template).save(tmp_path)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
     expected = [labelled(theirs, messages, template) for messages in CHATS]
     found = [token for row in listed(rows) for token in row]
     assert len(found) == sum(len(ids) for ids, _ in expected) and (rows.count < len(CHATS)) == pack
@@ -78,7 +79,7 @@ def test_the_loss_is_transformers_own_on_the_assistants_turns(tmp_path, template
     for row, (ids, labels) in enumerate(expected):
         padded[:, row, : len(ids)] = torch.tensor([ids, labels])
     reference = model(input_ids=padded[0].clamp(min=0), labels=padded[1]).loss
-    batch, loss_of = Batcher(0, 1, 1, pin=False).batch(rows, np.arange(rows.count)), spec.loss
+    batch, loss_of = Batcher(0, 1, 1, pin=False).batch(rows.take_all()), spec.loss
     ours = sum(map(loss_of(model, compiled=False, recompute=False), batch.micro_batches)) / batch.targets
     assert ours.item() == pytest.approx(reference.item(), rel=1e-5)
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, reference)))
@@ -86,7 +87,7 @@ def test_the_loss_is_transformers_own_on_the_assistants_turns(tmp_path, template
 
 def answers(template, messages, kind="bytes"):
     tokenizer = with_template(trained(kind), template)
-    (encoded,) = Encoder(tokenizer, READING).encode_chats([Chat(messages)])
+    (encoded,) = Encoder(tokenizer, 2, pack=False).encode_chats([Chat(messages)])
     return "".join(tokenizer.pipeline.id_to_token(token) for token in np.array(encoded.ids)[encoded.ignored == 0])
 
 
@@ -139,7 +140,7 @@ MARKS_TOO_MUCH = "{% generation %}{% for m in messages %}{{ m.content + eos_toke
 def test_what_is_no_usable_chat_is_refused(tmp_path, row, template, cause):
     write(tmp_path, {"a.jsonl": jsonl([row] * 3)})
     with pytest.raises(BadInput, match=cause):
-        prepare(request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template=template), Reporter())
+        corpus_of(request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template=template))
 
 
 def test_a_template_is_a_name_or_a_files_text(tmp_path):
@@ -151,102 +152,89 @@ def test_a_template_is_a_name_or_a_files_text(tmp_path):
 
 
 def test_chats_with_nothing_to_learn_are_counted_with_a_warm_cache_too(tmp_path):
-    chats = [CHATS[0], chat("Hi"), chat("long " * 20, "late"), chat("Anyone?"), CHATS[2]]
-    write(tmp_path, {"a.jsonl": jsonl({"messages": each} for each in chats)})
+    chats = [CHATS[0], chat("Hi"), chat("long " * 20, "late"), chat("Anyone?")]
+    write(tmp_path, {"c/train.jsonl": jsonl({"messages": each} for each in chats), "c/val.txt": "held out"})
     for _ in range(2):
         heard = Heard()
-        store = prepare(
-            request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template="chatml"), heard
-        )
-        assert store.rows("train") == 1 and len(heard.warnings) == 2
+        rows = first_window(request_for(tmp_path / "c", tmp_path / "cache", seq_len=64, chat_template="chatml"), heard)
+        assert rows.count == 1 and len(heard.warnings) == 2
         assert "2 chats" in heard.warnings[0] and "no answer to learn" in heard.warnings[0]
         assert "1 chat of" in heard.warnings[1] and "--seq-len 125 keeps them whole" in heard.warnings[1]
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_text_keeps_its_rows_when_the_cache_grows_into_chats(tmp_path, pack):
-    texts = [{"text": f"{number} " * 30} for number in range(12)]
-    write(tmp_path, {"a.jsonl": jsonl(texts + [{"messages": each} for each in CHATS] + texts[:1])})
-    request = request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, pack=pack, chat_template="gemma")
-    early = prepare(replace(request, train_rows=3, val_rows=1), Reporter())
-    before, whole = early.checksum("train", 3), prepare(request, Reporter())
-    fresh = prepare(replace(request, cache_dir=str(tmp_path / "fresh")), Reporter())
-    count = whole.rows("train")
-    assert whole.checksum("train", 3) == before and whole.checksum("train", count) == fresh.checksum("train", count)
-    marks = Rows(whole, "train", count).predicted(np.arange(count))
-    assert marks[:3, 1:60].all() and not marks[-3:, 1:20].all()
-
-    mask = whole.folder / "train.ignored"
-    mask.write_bytes(bytes(mask.stat().st_size))
-    prepare(request, heard := Heard())
-    assert "damaged" in heard.warnings[0] and mask.read_bytes() == (fresh.folder / mask.name).read_bytes()
+def test_a_folder_whose_chats_begin_in_a_later_window_gives_its_sources_rows_and_masks(tmp_path, pack):
+    rows = [{"text": f"{number} words"} for number in range(12)] + [{"messages": each} for each in CHATS]
+    write(tmp_path, {"c/train.jsonl": jsonl(rows), "c/val.txt": "held out"})
+    request = request_for(tmp_path / "c", tmp_path / "cache", seq_len=128, pack=pack, chat_template="gemma")
+    with windows_of(4):
+        count = prepared(request, tmp_path / "tokens").rows
+        streamed, stored = (
+            corpus_of(replace(request, data=[str(tmp_path / name)]), 1, count).stream().rows_at_once(1)
+            for name in ("c", "tokens")
+        )
+    assert listed(stored) == listed(streamed) and (stored.predicted == streamed.predicted).all()
+    assert stored.predicted[0, 1:7].all() and not stored.predicted[-1, 1:7].any()
 
 
 def test_the_default_row_length_cuts_no_answer(tmp_path):
-    write(tmp_path, {"a.jsonl": jsonl({"messages": chat(f"Q{n}", "word " * n)} for n in range(1, 9))})
-    request = request_for(tmp_path / "a.jsonl", tmp_path, seq_len=48, chat_template="chatml", may_cut_chats=False)
+    write(tmp_path, {"c/train.jsonl": jsonl({"messages": chat(f"Q{n}", "word " * n)} for n in range(1, 9))})
+    write(tmp_path, {"c/val.txt": "held out"})
+    request = request_for(tmp_path / "c", tmp_path, seq_len=48, chat_template="chatml", may_cut_chats=False)
     with pytest.raises(BadInput, match=r"cuts answers off 3 chats.*--seq-len 63 keeps them whole"):
-        prepare(request, Reporter())
-    assert prepare(replace(request, seq_len=63), Reporter()).rows("train") == 7
+        corpus_of(request)
+    assert first_window(replace(request, seq_len=63)).count == 8
 
 
 @settings(max_examples=30)
-@given(st.lists(st.tuples(st.booleans(), st.integers(1, 60)), min_size=3, max_size=40), st.integers(1, 9))
-def test_packing_parts_no_chat_and_does_not_depend_on_how_the_cache_grew(tmp_path_factory, kinds, first):
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 60)), min_size=3, max_size=40))
+def test_packing_parts_no_chat(tmp_path_factory, kinds):
     texts = [f"{number:02}" + "a" * length for number, (_, length) in enumerate(kinds)]
     rows = [
         {"messages": chat("Q", text)} if kind[0] else {"text": text} for kind, text in zip(kinds, texts, strict=True)
     ]
     folder = write(tmp_path_factory.mktemp("packed"), {"a.jsonl": jsonl(rows), "v.txt": "held out"})
-    options = {"val_data": str(folder / "v.txt"), "seq_len": 96, "pack": True, "chat_template": "chatml"}
-    request = request_for(folder / "a.jsonl", folder / "grown", **options)
-    with mock.patch("eftdist.data.cache._PACKED_TOGETHER", 7):
-        prepare(replace(request, train_rows=first), Reporter())
-        grown, fresh = (prepare(replace(request, cache_dir=str(folder / x)), Reporter()) for x in ("grown", "fresh"))
-    assert grown.checksum("train", grown.rows("train")) == fresh.checksum("train", fresh.rows("train"))
-    rows, decode = Rows(fresh, "train", 999), saved_tokenizer(fresh.folder).pipeline.decode
-    shown = [decode(row, skip_special_tokens=False) for row in listed(rows)]
+    request = request_for(folder / "a.jsonl", folder, folder / "v.txt", seq_len=96, pack=True, chat_template="chatml")
+    with mock.patch("eftdist.data.stream.windows._PACKED_TOGETHER", 7):
+        batch = first_window(request).take_all()
+    decode = with_template(load_tokenizer("bytes"), "chatml").pipeline.decode
+    shown = [decode(row, skip_special_tokens=False) for row in listed(batch)]
     assert "\0" not in "".join(shown), "padding is no part of a row"
-    assert rows.keeps_apart(np.arange(rows.count)).tolist() == ["<|im_start|>" in row for row in shown]
+    assert batch.keeps_apart.tolist() == ["<|im_start|>" in row for row in shown]
     for text in (text for kind, text in zip(kinds, texts, strict=True) if kind[0]):
         whole = f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{text}<|im_end|>\n"
         assert sum(whole in row for row in shown) == 1
 
 
 def test_sample_rows_show_what_is_learnt(tmp_path):
-    write(tmp_path, {"a.jsonl": jsonl({"prompt": word, "completion": "Yes"} for word in "ab")})
-    store = prepare(request_for(tmp_path / "a.jsonl", tmp_path, seq_len=64, chat_template="chatml"), Reporter())
+    write(tmp_path, {"c/train.jsonl": jsonl([{"prompt": "b", "completion": "Yes"}]), "c/val.txt": "held out"})
     expected = r"<|im_start|>user\nb<|im_end|>\n<|im_start|>assistant\n⟦Yes<|im_end|>⟧\n"
-    assert sample_rows(store, saved_tokenizer(store.folder)) == [expected]
+    assert prepared(request_for(tmp_path / "c", tmp_path, seq_len=64, chat_template="chatml")).samples == [expected]
 
 
 @pytest.mark.parametrize("labels", [{"labels": [-100, -100, 7, 8, -100]}, {"completion_mask": [0, 0, 1, 1, 0]}])
 def test_token_ids_keep_their_own_mask(tmp_path, labels):
     row = {"input_ids": [5, 6, 7, 8, 0], "attention_mask": [1, 1, 1, 1, 0]} | labels
-    request = request_for(
-        write(tmp_path, {"a.jsonl": jsonl([row])}), tmp_path / ".cache", text_column="input_ids", train_rows=0
+    rows = all_rows(
+        request_for(write(tmp_path, {"a.jsonl": jsonl([row])}), tmp_path / ".cache", text_column="input_ids")
     )
-    rows = Rows(prepare(request, Reporter()), "validation", 1)
-    assert listed(rows) == [[5, 6, 7, 8]] and np.flatnonzero(rows.predicted(np.arange(1))).tolist() == [2, 3]
+    assert listed(rows) == [[5, 6, 7, 8]] and np.flatnonzero(rows.take_all().predicted).tolist() == [2, 3]
 
 
-def test_two_templates_with_the_same_tokens_share_no_cache_entry(tmp_path):
+def test_two_templates_with_the_same_tokens_share_no_rows(tmp_path):
     write(tmp_path, {"a.jsonl": jsonl({"messages": each} for each in CHATS)})
     templates = [f"{{% for m in messages %}}{word}{{{{ m.content + eos_token }}}}{{% endfor %}}" for word in "ab"]
     requests = [request_for(tmp_path / "a.jsonl", tmp_path / "cache", seq_len=64, chat_template=t) for t in templates]
-    assert [listed(Rows(prepare(request, Reporter()), "train", 1))[0][0] for request in requests] == list(b"ab")
-    prepare(requests[0], Reporter(), tmp_path / "tokens")
+    assert [listed(first_window(request))[0][0] for request in requests] == list(b"ab")
+    prepared(requests[0], tmp_path / "tokens")
     with pytest.raises(BadInput, match="not prepared with this --chat-template"):
-        prepare(replace(requests[1], data=str(tmp_path / "tokens")), Reporter())
+        corpus_of(replace(requests[1], data=[str(tmp_path / "tokens")]))
 
 
 def test_a_mixture_masks_its_chats_alone_and_keeps_their_template(tmp_path):
-    write(tmp_path, {"a.txt": "some words\n" * 9, "b.jsonl": jsonl([{"messages": CHATS[0]}] * 9)})
-    requests = [
-        request_for(tmp_path / name, tmp_path, seq_len=64, chat_template="chatml") for name in ("a.txt", "b.jsonl")
-    ]
-    mixture = prepare_mixture(requests, None, Reporter(), steps=1, batch_size=4, seed=0)
-    indices = mixture.of_step(1, 4, 0)
-    counts = mixture.predicted(indices).sum(1).tolist()
-    assert counts == [(len("some words"), len("Hello.") + 1)[source] for source in mixture.sources(indices)]
-    assert mixture.tokenizer.chat_template == with_template(load_tokenizer("bytes"), "chatml").chat_template
+    write(tmp_path, {"a.jsonl": jsonl(["some words"] * 9), "b.jsonl": jsonl([{"messages": CHATS[0]}] * 9)})
+    request = request_for([tmp_path / "a.jsonl", tmp_path / "b.jsonl"], tmp_path, seq_len=64, chat_template="chatml")
+    corpus = corpus_of(request, 1, 4)
+    counts = corpus.stream().rows_at_once(1).predicted.sum(1).tolist()
+    assert sorted(counts) == [len("Hello.") + 1] * 2 + [len("some words")] * 2
+    assert corpus.tokenizer.chat_template == with_template(load_tokenizer("bytes"), "chatml").chat_template

@@ -10,11 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eftdist.data.cache import prepare
 from eftdist.data.chat_rows import Chat
-from eftdist.reporter import Reporter
-from tests.data.helpers import read, request_for, write
-from tests.data.test_chat import chat, jsonl
+from tests.data.helpers import all_rows, jsonl, read, request_for, write
+from tests.data.test_chat import chat
 
 WORDS = st.text('ab é大",;{[\n', min_size=1, max_size=6).map("x{}".format)
 ARGUMENTS = st.dictionaries(st.sampled_from(["day", "port"]), WORDS, min_size=1).map(lambda x: dict(sorted(x.items())))
@@ -137,11 +135,8 @@ def test_what_datasets_saves_gives_the_rows_of_its_source(tmp_path):
     loaded.to_json(tmp_path / "b.jsonl")
     loaded.save_to_disk(tmp_path / "disk")
     options = {"seq_len": 160, "chat_template": "chatml-tools", "pack": True}
-    stores = [
-        prepare(request_for(tmp_path / x, tmp_path / "cache", **options), Reporter())
-        for x in ("a.jsonl", "a.parquet", "b.jsonl", "disk")
-    ]
-    assert len({store.checksum("train", store.rows("train")) for store in stores}) == 1
+    names = ("a.jsonl", "a.parquet", "b.jsonl", "disk")
+    assert len({all_rows(request_for(tmp_path / x, tmp_path / "cache", **options)).fingerprint() for x in names}) == 1
     assert len(read(tmp_path / "disk")) == 8
 
 
@@ -158,20 +153,3 @@ def test_what_datasets_saves_gives_the_rows_of_its_source(tmp_path):
 )
 def test_what_a_row_means(tmp_path, row, column, expected):
     assert read(write(tmp_path, {"a.jsonl": jsonl([row])}), column) == [expected]
-
-
-@pytest.mark.parametrize(
-    ("pack", "recorded"),
-    [
-        (False, ["087cdc5f3e1af8d3", "17:9ed140544713f048f34ea765", "2:253b444a0e6ebaefe0d76d62"]),
-        (True, ["41d9d664a1b86343", "25:00000000d5094d1ee15e81f0", "2:000000000e6ebaefe0d76d62"]),
-    ],
-)
-def test_a_run_of_release_0_3_keeps_its_chats_rows_and_cache_entry(tmp_path, pack, recorded):
-    bad = [*chat("2 + 2?"), {"role": "assistant", "content": "5", "weight": 0}, *chat("Again", "4")]
-    turns = [{"from": who, "value": "words"} for who in ("human", "function_call", "observation", "gpt")]
-    rows = [{"messages": bad}, {"conversations": turns, "System": "x"}, {"prompt": bad[:3], "completion": bad[3:]}]
-    write(tmp_path, {"c/a.jsonl": jsonl(rows * 9), "c/b.csv": "system,prompt,completion\nBe kind,Hi,Hello\n"})
-    options = {"seq_len": 64, "pack": pack, "chat_template": "chatml", "reading": 3}
-    store = prepare(request_for(tmp_path / "c", tmp_path / "cache", **options), Reporter())
-    assert [store.key, *(store.checksum(name, store.rows(name)) for name in store.splits)] == recorded

@@ -2,17 +2,13 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 import tokenizers
 
-from eftdist.data.cache import prepare
-from eftdist.data.rows import Rows
 from eftdist.data.tokenizer import Tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
-from eftdist.reporter import Reporter
-from tests.data.helpers import Heard, listed, read, request_for, write
+from tests.data.helpers import Heard, corpus_of, encode, jsonl, read, request_for, write
 from tests.data.test_tokenizer import trained
 
 if sys.version_info >= (3, 14):
@@ -31,22 +27,9 @@ def test_zstd_with_a_long_window_is_read_and_a_cut_one_is_refused(tmp_path):
             read(tmp_path / f"{name}.jsonl.zst")
 
 
-@pytest.fixture
-def with_start(tmp_path):
-    trained("byte-level").save(tmp_path)
-    write(tmp_path, {"a.txt": "held out\n<s>the object\nthe object\n"})
-    return request_for(tmp_path / "a.txt", tmp_path / "cache", tokenizer=str(tmp_path))
-
-
-def test_a_text_that_spells_the_start_token_gets_one_except_in_an_earlier_run(with_start):
-    old, new = (listed(Rows(prepare(replace(with_start, reading=n), Reporter()), "train", 2)) for n in (2, 3))
-    assert new == [old[1], old[1]] and old[0] == [0, *old[1]] and old[1].count(0) == 1
-
-
-def test_a_folder_that_the_last_release_prepared_is_extended_by_its_rules(with_start, tmp_path):
-    prepare(replace(with_start, reading=2, train_rows=1), Reporter(), tmp_path / "tokens")
-    first, second = listed(Rows(prepare(with_start, Reporter(), tmp_path / "tokens"), "train", 2))
-    assert first == [0, *second]
+def test_a_text_that_spells_the_start_token_gets_only_one():
+    spelled, plain = encode(trained("byte-level"), ["<s>the object", "the object"])
+    assert spelled == plain and plain.count(0) == 1
 
 
 def test_a_saved_tokenizer_names_its_start_token(tmp_path):
@@ -70,14 +53,9 @@ def test_readmes_are_the_corpus_only_where_they_are_most_of_it(tmp_path, names, 
     assert any("README" in text for text in read(tmp_path)) == readmes_count
 
 
-def test_an_earlier_run_still_leaves_readmes_out(tmp_path):
-    write(tmp_path, {"a/README.md": "a", "b/README.md": "b", "guide.md": "guide"})
-    assert read(tmp_path, reading=2) == ["guide"]
-
-
 def warnings_of(tmp_path, text, **changes):
     write(tmp_path / "notes", {f"{number}.md": f"{number} {text}" for number in range(10)})
-    prepare(request_for(tmp_path / "notes", tmp_path / "cache", **changes), heard := Heard())
+    corpus_of(request_for(tmp_path / "notes", tmp_path / "cache", **changes), reporter=(heard := Heard()))
     return " ".join(heard.warnings)
 
 
@@ -94,3 +72,7 @@ def test_unknown_tokens_and_lost_line_breaks_are_warned_of(tmp_path):
     assert not warnings_of(tmp_path, "word word", tokenizer=str(tmp_path))
     heard = warnings_of(tmp_path, "word\n{", tokenizer=str(tmp_path))
     assert "25.0% of the tokens" in heard and "drops the line breaks" in heard
+    write(tmp_path, {"chats.jsonl": jsonl({"prompt": str(number), "completion": "word\nword"} for number in range(9))})
+    request = request_for(tmp_path / "chats.jsonl", tmp_path, tokenizer=str(tmp_path), chat_template="chatml")
+    corpus_of(request, reporter=(of_chats := Heard()))
+    assert any("drops the line breaks" in text for text in of_chats.warnings)

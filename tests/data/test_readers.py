@@ -43,7 +43,8 @@ FILES = {
     "a [1]*?::#.json.GZ": gzip.compress(LINES.encode()[:50]) + gzip.compress(LINES.encode()[50:]),
     "\udcff.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
-    "a.txt": "\r\n\r\n".join(DOCUMENTS).encode("utf-8-sig"),
+    "titled.csv": b"Stories of 2024,\r\n,\r\n" + as_csv(",")[3:],
+    "titled semicolons.csv": b"Stories, as exported\r\n" + as_csv(";")[3:],
     "a.csv": as_csv(","),
     "semicolons.csv": as_csv(";"),
     "spaced.csv": as_csv(";").replace(b"1;", b"1; ").replace(b"id;", b"id; "),
@@ -80,8 +81,8 @@ def test_save_to_disk_folders(tmp_path):
     assert read(tmp_path) == read(tmp_path / "test") == DOCUMENTS
 
 
-@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.integers(2**18 - 40, 2**18))
-def test_json_is_read_across_the_buffers_edge(tmp_path_factory, documents, array, padding):
+@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.sampled_from([0, 4090, 2**16]))
+def test_json_gives_back_what_was_written_after_any_white_space(tmp_path_factory, documents, array, padding):
     rows, path = [{"text": text} for text in documents], tmp_path_factory.getbasetemp() / "edge.json"
     path.write_text(" " * padding + (json.dumps(rows) if array else "\n".join(map(json.dumps, rows))))
     assert read(path) == documents
@@ -103,7 +104,6 @@ DAMAGED = {
     "wide.txt": ("text".encode("utf-16-le"), "not UTF-8"),
     "deep.json": (b"[" * 100_000, "recursion"),
     "broken.json": (b'[\n"a",\n"b",\nc\n]', "line 4: not valid JSON"),
-    "titled.csv": (b"Stories,\n,\nid,text\n1,a", "'Stories'.*If line 1 is not the header"),
     "two.json": (b'["a"]\n["b"]', "line 2: not valid JSON"),
     "latin.json": (b"[\n" + b'"a",\n' * 9000 + '"Größe"]'.encode("latin-1"), "not UTF-8"),
     "cut.txt.xz": (lzma.compress(b"text")[:-4], "ended before"),
@@ -128,8 +128,8 @@ def test_damage_is_an_error_with_the_file_and_the_cause(tmp_path, name):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "form"), [("a.txt", "%s"), ("a.jsonl", '{"text": "%s"}')])
-def test_the_limit_of_a_document(tmp_path, name, form):
+def test_the_limit_of_a_document(tmp_path):
+    name, form = "a.jsonl", '{"text": "%s"}'
     (tmp_path / name).write_text(form % ("a" * MAX_DOCUMENT))
     assert len(read(tmp_path)[0]) == MAX_DOCUMENT
     (tmp_path / name).write_text(form % ("a" * (MAX_DOCUMENT + 1)))
@@ -164,29 +164,13 @@ BOOK = "A ferry left the quay at\ndawn.\n \n\nBy noon the wind had turned\nwest.
     [
         ("line", [line for line in BOOK.split("\n") if line.strip()]),
         ("paragraph", BOOK.strip().split("\n \n\n")),
-        ("file", [BOOK.strip()]),
+        ("file", [BOOK]),
+        ("auto", [BOOK]),
     ],
 )
 def test_the_documents_of_a_text_file(tmp_path, unit, documents):
     write(tmp_path, {"a.txt": BOOK.replace("\n", "\r\n"), "b.md": "# Title\n\nbody\n  \n"})
-    assert read(tmp_path, txt_documents=unit) == [*documents, "# Title\n\nbody"]
-
-
-WRAPPED = "The ferry left the quay at dawn, and by\nnoon the wind had turned west."
-
-
-@pytest.mark.parametrize(
-    ("text", "documents"),
-    [
-        (f"{WRAPPED}\n\n" * 3, [WRAPPED] * 3),
-        ("def f():\n    pass\n\n" * 3, ["def f():\n    pass"] * 3),
-        (f"{WRAPPED}\n" * 20, ["\n".join([WRAPPED] * 15), "\n".join([WRAPPED] * 5)]),
-        ("A whole sentence stands on each line.\n" * 9 + "\n\n", ["A whole sentence stands on each line."] * 9),
-        ("lower case text with no stops at all\n" * 9, ["lower case text with no stops at all"] * 9),
-    ],
-)
-def test_by_default_wrapped_text_stays_whole_and_lines_that_stand_alone_are_documents(tmp_path, text, documents):
-    assert read(write(tmp_path, {"a.txt": text})) == documents
+    assert read(tmp_path, txt_documents=unit) == [*documents, "# Title\n\nbody\n  \n"]
 
 
 IDS = {"input_ids": [[5, 6, 7], [0, 8, 9], []], "attention_mask": [[1, 1, 1], [0, 1, 1], []]}
@@ -199,4 +183,4 @@ ID_FILES = {
 
 @pytest.mark.parametrize("name", ID_FILES)
 def test_a_column_of_token_ids_is_read_without_its_padding(tmp_path, name):
-    assert read(write(tmp_path, {name: ID_FILES[name]}), "input_ids") == [[5, 6, 7], [8, 9]]
+    assert [each.ids for each in read(write(tmp_path, {name: ID_FILES[name]}), "input_ids")] == [[5, 6, 7], [8, 9]]

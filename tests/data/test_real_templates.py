@@ -12,7 +12,6 @@ import pytest
 from eftdist.data.chat_rows import read_chat
 from eftdist.data.chat_template import ChatTemplate
 from eftdist.data.encoding import Encoder
-from eftdist.data.sources import READING
 from eftdist.data.tokenizer import load_tokenizer
 from tests.data.test_chat import chat
 
@@ -37,7 +36,7 @@ def tokenizer_of(family):
 
 def learnt(family, messages, tools=None, *, compare=True):
     tokenizer = tokenizer_of(family)
-    (encoded,) = Encoder(tokenizer, READING).encode_chats([read_chat({"messages": messages, "tools": tools})])
+    (encoded,) = Encoder(tokenizer, 2, pack=False).encode_chats([read_chat({"messages": messages, "tools": tools})])
     if compare:
         theirs, fixed_date = (
             tokenizer.for_transformers(),

@@ -6,7 +6,8 @@ import os
 
 import pytest
 
-from eftdist.data.cache import file_roles
+from eftdist.data.local.selection import choose_for_validation
+from eftdist.data.opening import FileChoices
 from eftdist.errors import BadInput
 from tests.data.helpers import Heard, read, request_for, write, zipped
 
@@ -39,7 +40,7 @@ LAYOUTS = [
 def roles(tmp_path, data, **changes):
     """Each file's name, marked as in LAYOUTS."""
     marks = {"train": "", "validation": "+", "left out": "-"}
-    listing = json.loads(json.dumps(file_roles(request_for(data, tmp_path / "cache", **changes))))
+    listing = json.loads(json.dumps(FileChoices.of(request_for(data, tmp_path / "cache", **changes)).roles()))
     assert all(entry["reason"] for entry in listing)
     return sorted(marks[entry["role"]] + os.path.relpath(entry["path"], tmp_path) for entry in listing)
 
@@ -65,7 +66,7 @@ def test_val_data_replaces_a_folders_own_and_scoring_takes_the_held_back_split(t
     write(tmp_path, {name: name for name in ("a/train.txt", "a/val.txt", "b/train.txt", "b/test.txt")})
     expected = ["+b/test.txt", "-a/val.txt", "-b/train.txt", "a/train.txt"]
     assert roles(tmp_path, tmp_path / "a", val_data=str(tmp_path / "b")) == expected
-    assert roles(tmp_path, tmp_path / "a", train_rows=0) == ["+a/val.txt", "-a/train.txt"]
+    assert [each.role for each in choose_for_validation(str(tmp_path / "a"))] == ["left out", "validation"]
 
 
 def test_a_file_reached_twice_is_read_once(tmp_path):

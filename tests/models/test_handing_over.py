@@ -23,8 +23,8 @@ from eftdist.tools.inference.generation import Generator
 from eftdist.tools.inference.loading import load
 from eftdist.tools.inference.losses import evaluate
 from eftdist.tools.inference.tasks import language_model
-from tests.data.helpers import Heard
-from tests.data.test_chat import chat, jsonl
+from tests.data.helpers import Heard, jsonl
+from tests.data.test_chat import chat
 from tests.data.test_tokenizer import trained
 from tests.harness import FIXTURES
 from tests.models.zoo import GROUPED, SIZES, shape_for, spec_of

@@ -115,23 +115,6 @@ def test_a_character_cut_in_two_costs_only_itself(cli):
     assert cli("generate run --prompt Hello --max-new-tokens 20").startswith("Hello")
 
 
-def test_a_run_of_the_first_release_goes_on_with_the_files_that_it_chose(cli):
-    lines = (cli.folder / "short.txt").read_text().splitlines()
-    (cli.folder / "articles").mkdir()
-    for name, part in (("harbour.txt", lines[:60]), ("val-kilmer.txt", lines[60:])):
-        (cli.folder / "articles" / name).write_text("\n".join(part))
-    line = f"{MICRO} --data articles --cache-dir cache --resume"
-    cli(f"{line} --out calm --reading 1")
-    cli(f"{line} --out run --reading 1 --stop-at 5")
-    config = cli.folder / "run/config.yaml"
-    config.write_text(config.read_text().replace("reading: 1\n", "").replace("txt_documents: line\n", ""))
-    shutil.rmtree(cli.folder / "cache")
-    for more in ("--stop-at 9", ""):
-        cli(f"{line} --out run {more}")
-    cli(f"{line} --out new")
-    assert cli.weights("run") == cli.weights("calm") != cli.weights("new")
-
-
 SCRIPT = """
 import pathlib, torch, eftdist
 torch.ones(999, 999) @ torch.ones(999, 999)  # as a notebook would have used torch's threads

@@ -15,13 +15,13 @@ from eftdist.member.description import shared_settings
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.export import export
-from eftdist.run.config.overrides import Overrides, data_requests, data_settings, read_config
+from eftdist.run.config.overrides import Overrides, data_settings, read_config
 from eftdist.run.config.settings import FIELDS, parse
 from eftdist.run.job import configure, make_job, planned_model
 from eftdist.tools.inference.losses import evaluate
-from tests.data.helpers import Heard, write
-from tests.data.test_chat import chat, jsonl
-from tests.data.test_hub import OLD, SHA, hub, pauses  # noqa: F401
+from tests.data.helpers import Heard, jsonl, write
+from tests.data.test_chat import chat
+from tests.data.test_hub import COMMIT, OLD, hub  # noqa: F401
 from tests.harness import FIXTURES
 from tests.models.test_handing_over import write_model
 from tests.models.zoo import SIZES
@@ -55,13 +55,13 @@ def test_only_c4_and_the_papers_recipes_are_cut_and_in_t5s_tokens(config, flags,
     assert (settings.tokenizer, settings.pack) == expected
 
 
-def test_prepare_shows_rows_refuses_to_cut_chats_unasked_and_extends_a_folder_by_its_own_rules(cli):
+def test_prepare_shows_rows_refuses_to_cut_chats_unasked_and_extends_a_folder_with_its_own_tokenizer(cli):
     write(cli.folder, {"chats.jsonl": jsonl({"messages": chat(f"{n}?", "word " * 10 * n)} for n in range(1, 9))})
     line = "prepare --data chats.jsonl --tokenizer bytes --chat-template chatml"
     assert "--seq-len 423 keeps them whole" in cli(line, expect=2)
-    assert r"2?<|im_end|>\n<|im_start|>assistant\n⟦word word" in cli(f"{line} --seq-len 423")
-    cli("prepare --data short.txt --tokenizer bytes --no-pack --reading 3 --steps 1 --out tokens")
-    assert "holds 32 training rows" in cli("prepare --data short.txt --steps 2 --out tokens")
+    assert r"?<|im_end|>\n<|im_start|>assistant\n⟦word word" in cli(f"{line} --seq-len 423")
+    cli("prepare --data short.txt --txt-documents line --tokenizer bytes --no-pack --steps 1 --out tokens")
+    assert "holds 95 training rows" in cli("prepare --data short.txt --txt-documents line --steps 2 --out tokens")
 
 
 def test_a_fork_keeps_its_sources_optimizer_and_rows_unless_told_otherwise(cli, monkeypatch):
@@ -106,13 +106,6 @@ def other_tokenizer():
     tokenizer = load_tokenizer("bytes")
     tokenizer.pipeline.add_tokens(["more"])
     tokenizer.save(write(Path("other"), {"README": ""}))
-
-
-def test_a_branch_reads_its_parents_source_by_its_rules_and_a_new_one_by_todays(cli, monkeypatch):
-    cli(f"{MICRO} --out parent --steps 2 --reading 3")
-    monkeypatch.chdir(cli.folder)
-    settings = settings_of(branch_from="parent", steps=4, data=["short.txt", "builtin"])
-    assert [request.reading for request in data_requests(settings)] == [4, 3]
 
 
 def test_a_fork_stops_at_the_end_token_that_it_is_trained_with(tmp_path):
@@ -162,11 +155,11 @@ def test_eval_reads_as_the_run_did_scores_every_source_and_knows_training_data(c
     assert any("the run trained on" in text for text in heard.warnings)
 
 
-def test_a_run_keeps_its_data_sets_commit_and_hands_it_on(hub, pauses, tmp_path):  # noqa: F811
+def test_a_run_keeps_its_data_sets_commit_and_hands_it_on(hub, tmp_path):  # noqa: F811
     flags = {"data": "ann/notes", "model": SIZES, "tokenizer": "bytes", "steps": 1, "eval_rows": 1, "seq_len": 8}
-    hub.newest = OLD
+    hub.revisions["main"] = OLD
     first = job_of(**flags, cache_dir=str(tmp_path / "first"))
-    hub.newest = SHA
+    hub.revisions["main"] = COMMIT
     commits = shared_settings(first.settings)["commits"]
     friend, stranger = (job_of(**flags, cache_dir=str(tmp_path / str(bool(x))), commits=x) for x in (commits, None))
     assert commits == {"ann/notes": OLD} and friend.identity == first.identity != stranger.identity

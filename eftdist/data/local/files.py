@@ -2,173 +2,147 @@
 
 import glob
 import json
-import lzma
 import os
-import sys
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO, Self
 
-import pyarrow as pa
+from eftdist.data.reading.formats import DAMAGE, decompressed
+from eftdist.errors import BadInput, SourceUnavailable, gist
 
-from eftdist.errors import BadInput, gist
-
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".md", ".markdown")
-COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
-FORMATS = ".json, .jsonl, .csv, .tsv, .txt or .md (also as .gz, .zst, .bz2 or .xz), .parquet, .arrow, .feather or .zip"
-# zipfile raises RuntimeError for a password, and for a compression that it lacks.
-_DAMAGE = (
-    ValueError,
-    OSError,
-    EOFError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    pa.ArrowException,
-)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-NOT_UTF8 = 'is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8"), or convert it with iconv.'
-
-
-def file_format(path: PurePath) -> tuple[str, str | None] | None:
-    """Gives the suffix that names the format, and the compression; or None for a format that is not read."""
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    suffix = PurePath(path.stem if compression else path.name).suffix.lower()
-    known = suffix in TEXT_SUFFIXES or (suffix in COLUMNAR_SUFFIXES and not compression)
-    return (suffix, compression) if known else None
-
-
-def format_suffix(path: PurePath) -> str:
-    return (file_format(path) or ("",))[0]
+_LARGEST_LFS_POINTER = 1024  # bytes
+_INSTALLED = ("node_modules", "__pycache__", "site-packages")  # folders of other people's code, or of compiled code
 
 
 def is_archive(path: PurePath) -> bool:
     return path.suffix.lower() == ".zip"
 
 
-def file_stat(path: Path) -> list[int]:
-    """Gives the numbers that change when a file is written or replaced."""
+def _stamp(path: Path) -> tuple[int, int]:
+    """Gives the numbers that change when a file is written."""
     stat = path.stat()
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+    return stat.st_size, stat.st_mtime_ns
 
 
 @contextmanager
-def _explained(name: PurePath) -> Iterator[None]:
+def _naming(name: PurePath) -> Iterator[None]:
     try:
         yield
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{name} {NOT_UTF8}") from error
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise BadInput(f"{name}: {gist(error)}") from error
 
 
-@contextmanager
-def _open_zstd(raw: IO[bytes]) -> Iterator[Any]:
-    """pyarrow refuses the 2 GiB window of `zstd --long=31`, with which large public dumps are made."""
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    try:
-        with zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31}) as stream:
-            yield stream
-    except zstd.ZstdError as error:
-        raise ValueError(gist(error)) from error
-
-
 @lru_cache(16)
-def _archive(path: Path, *stat: int) -> zipfile.ZipFile:
+def _archive(path: Path, stamp: tuple[int, int]) -> zipfile.ZipFile:
     """Keeps the last archives open, since opening one reads the listing of all its members."""
     return zipfile.ZipFile(path)
 
 
 @dataclass(frozen=True)
-class File:
+class LocalFile:
     path: Path  # on the disk
-    member: zipfile.ZipInfo | None = None  # the file within it, if `path` is an archive
+    stamp: tuple[int, int]  # the size and the time of modification, when the file was found
+    member: zipfile.ZipInfo | None = None  # the file within `path`, if that is an archive
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        return cls(path, _stamp(path) if path.is_file() else (0, 0))
 
     @property
     def name(self) -> Path:
-        return self.path / self.member.filename.lstrip("/") if self.member else self.path
-
-    @property
-    def suffix(self) -> str:
-        return format_suffix(self.name)
+        if self.member:
+            return self.path / self.member.filename.lstrip("/")
+        return self.path
 
     @property
     def size(self) -> int:
-        return self.member.file_size if self.member else self.path.stat().st_size
+        return self.member.file_size if self.member else self.stamp[0]
+
+    @property
+    def can_seek(self) -> bool:
+        return self.member is None
+
+    def open_raw(self) -> IO[bytes]:
+        if _stamp(self.path) != self.stamp:
+            raise SourceUnavailable(
+                f"{self.path} was modified after the run began. Put the file back as it was and start the run again, "
+                "or train on the new file with --branch-from."
+            )
+        if self.member:
+            return _archive(self.path, self.stamp).open(self.member)
+        return self.path.open("rb")
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """Opens its decompressed bytes. Whatever goes wrong while it is open becomes an error that names it."""
-        with _explained(self.name), ExitStack() as stack:
-            raw = _archive(self.path, *file_stat(self.path)).open(self.member) if self.member else self.path.open("rb")
-            stack.enter_context(raw)
-            compression = COMPRESSIONS.get(self.name.suffix.lower())
-            if compression == "xz":
-                yield stack.enter_context(lzma.LZMAFile(raw))
-            elif compression == "zstd":
-                yield stack.enter_context(_open_zstd(raw))
-            else:
-                yield pa.CompressedInputStream(raw, compression) if compression else raw
+    def opened(self) -> Iterator[IO[bytes]]:
+        """Opens the stored bytes. Whatever goes wrong meanwhile becomes an error that names the file."""
+        with _naming(self.name), self.open_raw() as raw:
+            yield raw
+
+    def head(self, length: int) -> bytes:
+        """Gives the first bytes, decompressed."""
+        with self.opened() as raw:
+            return decompressed(raw, self.name).read(length)
 
 
 def check_fetched(path: Path) -> None:
     if not path.is_file():
         raise BadInput(f"{path} is missing or is not a regular file")
-    with _explained(path):
-        if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):  # 1024: the limit of a pointer
+    with _naming(path):
+        if path.stat().st_size < _LARGEST_LFS_POINTER and path.read_bytes().startswith(_LFS_POINTER):
             raise BadInput(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
+def _is_passed_over(name: str) -> bool:
+    return name.startswith((".", "__MACOSX")) or name in _INSTALLED
 
 
-def _fail(error: OSError) -> None:
+def _refuse_listing(error: OSError) -> None:
     raise BadInput(f"cannot list {error.filename}: {error.strerror}") from error
 
 
-def under(folder: Path, *, follow_loops: bool = False) -> Iterator[Path]:
-    for root, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
-        if not follow_loops and any((folder / up).samefile(root) for up in Path(root).relative_to(folder).parents):
-            folders.clear()  # a link back up
+def _saved_data_files(state: Path) -> list[str]:
+    """`datasets`' save_to_disk lists its files, which may lie beside stale caches."""
+    try:
+        return [entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"{state} is damaged: {gist(error)}") from error
+
+
+def _under(folder: Path) -> Iterator[Path]:
+    for root, folders, names in os.walk(folder, onerror=_refuse_listing, followlinks=True):
+        links_back_up = any((folder / above).samefile(root) for above in Path(root).relative_to(folder).parents)
+        if links_back_up:
+            folders.clear()
             continue
-        folders[:] = [name for name in folders if not _hidden(name)]
-        if {"state.json", "dataset_info.json"} <= set(names):  # save_to_disk lists its files, beside stale caches
-            state = Path(root, "state.json")
-            try:
-                names = [entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
-            except (ValueError, KeyError, TypeError) as error:
-                raise BadInput(f"{state} is damaged: {gist(error)}") from error
+        folders[:] = [name for name in folders if not _is_passed_over(name)]
+        if {"state.json", "dataset_info.json"} <= set(names):
+            names = _saved_data_files(Path(root, "state.json"))
         yield from (Path(root, name) for name in names if not name.startswith("."))
 
 
-def matches(pattern: str) -> list[Path]:
-    found = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    if not found:
-        raise BadInput(f"{pattern} does not exist")
-    return [Path(match) for match in found]
-
-
-def _members(path: Path) -> list[File]:
+def _members(path: Path) -> list[LocalFile]:
     check_fetched(path)
-    with _explained(path):
-        members = [member for member in _archive(path, *file_stat(path)).infolist() if not member.is_dir()]
-    return [File(path, each) for each in members if not any(map(_hidden, PurePath(each.filename).parts))]
+    stamp = _stamp(path)
+    with _naming(path):
+        members = [member for member in _archive(path, stamp).infolist() if not member.is_dir()]
+    shown = [member for member in members if not any(map(_is_passed_over, PurePath(member.filename).parts))]
+    return [LocalFile(path, stamp, member) for member in shown]
 
 
-def find_files(pattern: str) -> list[File]:
+def find_files(pattern: str) -> list[LocalFile]:
     """Lists the files of any format that `pattern` reaches, in a fixed order and without hidden ones."""
-    paths = {path for match in matches(pattern) for path in (under(match) if match.is_dir() else [match])}
-    files = [file for path in paths for file in (_members(path) if is_archive(path) else [File(path)])]
+    matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    if not matches:
+        raise BadInput(f"{pattern} does not exist")
+    paths: set[Path] = set()
+    for match in map(Path, matches):
+        paths.update(_under(match) if match.is_dir() else [match])
+    files = []
+    for path in paths:
+        files += _members(path) if is_archive(path) else [LocalFile.at(path)]
     return sorted(files, key=lambda file: file.name)

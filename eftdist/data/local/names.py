@@ -5,7 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from eftdist.data.local.files import COMPRESSIONS, format_suffix, is_archive
+from eftdist.data.local.files import is_archive
+from eftdist.data.reading.formats import format_suffix, is_compressed
 
 # The words that `datasets` knows, and "holdout".
 _SPLITS = {
@@ -33,7 +34,7 @@ _METADATA = re.compile(r"dataset[-_](?:infos?|dict|metadata)|croissant|config|ma
 
 
 def _stem(name: PurePath) -> str:
-    return PurePath(name.stem if name.suffix.lower() in COMPRESSIONS else name.name).stem
+    return PurePath(name.stem if is_compressed(name) else name.name).stem
 
 
 def is_paperwork(name: PurePath) -> bool:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
-from eftdist.data.local.files import COMPRESSIONS, FORMATS, File, check_fetched, file_format, find_files, is_archive
+from eftdist.data.local.files import LocalFile, check_fetched, find_files, is_archive
 from eftdist.data.local.names import is_paperwork, readme_corpus, splits_of
+from eftdist.data.local.source_code import is_binary, is_source_code, is_tree_of_code
+from eftdist.data.reading.formats import FORMATS, PROSE_SUFFIXES, format_suffix, is_compressed
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.units import counted, show_bytes
@@ -22,7 +24,7 @@ _NAMED_AS = {"train": "named as training data", "validation": "named as validati
 
 @dataclass(frozen=True)
 class Choice:
-    file: File
+    file: LocalFile
     role: FileUse
     reason: str
 
@@ -45,49 +47,74 @@ def _roles(splits: Sequence[str | None], role: FileUse) -> dict[str | None, File
     return roles if strays else roles | {None: "train"}
 
 
-def _choose(pattern: str, role: FileUse, reading: int) -> list[Choice]:
-    given, files = Path(pattern), find_files(pattern)
-    named = files == [File(given)]
-    readmes = readme_corpus([file.name for file in files]) if reading > 2 else set()
-    known = (file for file in files if file_format(file.name))
-    corpus = [file for file in known if named or file.name in readmes or not is_paperwork(file.name)]
-    if not corpus:
-        aside = ", but for paperwork such as a readme" if any(file_format(file.name) for file in files) else ""
-        raise BadInput(f"{pattern} has no file that ends in {FORMATS}{aside}")
-    root = given if given.is_dir() else Path(os.path.commonpath([file.name.parent for file in corpus]))
-    splits = [None] if named else splits_of([file.name.relative_to(root) for file in corpus])
+def _choose_code(files: list[LocalFile], role: FileUse) -> list[Choice]:
+    """In a tree of code, `test` names no split, and a .json is configuration."""
+    choices = []
+    for file in files:
+        is_text = is_source_code(file.name) or format_suffix(file.name) in PROSE_SUFFIXES
+        if is_paperwork(file.name) and not file.name.name.lower().startswith("readme"):
+            choices.append(Choice(file, "left out", "paperwork"))
+        elif not is_text or not file.size or is_binary(file):
+            choices.append(Choice(file, "left out", "not source code or text"))
+        else:
+            choices.append(Choice(file, role, "source code"))
+    return choices
+
+
+def _choose_data(pattern: str, corpus: list[LocalFile], is_named: bool, role: FileUse) -> list[Choice]:
+    root = Path(pattern)
+    if not root.is_dir():
+        root = Path(os.path.commonpath([file.name.parent for file in corpus]))
+    splits = [None] if is_named else splits_of([file.name.relative_to(root) for file in corpus])
     roles = _roles(splits, role)
-    chosen = {}
+    choices = []
     for file, split in zip(corpus, splits, strict=True):
-        reason = _NAMED_AS[split] if split else "given by name" if named else "found" if None in roles else _NO_SPLIT
-        chosen[file] = Choice(file, roles.get(split, "left out"), reason)
-        if split in roles:
+        if split:
+            reason = _NAMED_AS[split]
+        elif is_named:
+            reason = "given by name"
+        else:
+            reason = "found" if None in roles else _NO_SPLIT
+        choice = Choice(file, roles.get(split, "left out"), reason)
+        if choice.role != "left out":
             check_fetched(file.path)
             if not file.size:
-                chosen[file] = _left_out(chosen[file], _EMPTY)
-    if not any(choice.role == role for choice in chosen.values()):
-        if empty := [choice.file.name for choice in chosen.values() if choice.reason == _EMPTY]:
-            raise BadInput(f"{empty[0]} is empty, as a failed download would be. Fetch it again.")
-        raise BadInput(f"{pattern} has only validation and test files. To train on one of them, name it as --data.")
-    return [
-        chosen.get(file) or Choice(file, "left out", "paperwork" if is_paperwork(file.name) else _UNKNOWN)
-        for file in files
-    ]
+                choice = _left_out(choice, _EMPTY)
+        choices.append(choice)
+    if any(choice.role == role for choice in choices):
+        return choices
+    empty = [choice.file.name for choice in choices if choice.reason == _EMPTY]
+    if empty:
+        raise BadInput(f"{empty[0]} is empty, as a failed download would be. Fetch the file again.")
+    raise BadInput(f"{pattern} has only validation and test files. To train on one of them, name that file as --data.")
 
 
-def _places(file: File) -> list[Hashable]:
+def _choose(pattern: str, role: FileUse) -> list[Choice]:
+    files = find_files(pattern)
+    is_named = [file.name for file in files] == [Path(pattern)]
+    readable = [file for file in files if format_suffix(file.name)]
+    code = [file for file in files if is_source_code(file.name)]
+    if is_tree_of_code(code, [file for file in readable if not is_paperwork(file.name)]):
+        return _choose_code(files, role)
+    readmes = readme_corpus([file.name for file in files])
+    corpus = [file for file in readable if is_named or file.name in readmes or not is_paperwork(file.name)]
+    if not corpus:
+        aside = ", but for paperwork such as a readme" if readable else ""
+        raise BadInput(f"{pattern} has no file that ends in {FORMATS}{aside}")
+    chosen = {choice.file.name: choice for choice in _choose_data(pattern, corpus, is_named, role)}
+    for file in files:
+        chosen.setdefault(file.name, Choice(file, "left out", "paperwork" if is_paperwork(file.name) else _UNKNOWN))
+    return [chosen[file.name] for file in files]
+
+
+def _places(file: LocalFile) -> list[Hashable]:
     """Gives keys that copies of one file share: its inode, and the path that unpacking it would give."""
     stat, name = file.path.stat(), file.path.parent.resolve() / file.path.name
     places: list[Hashable] = [(stat.st_dev, stat.st_ino, file.member and file.member.header_offset)]
     unpacked = [name]
     if file.member:
         unpacked = [folder / file.name.relative_to(file.path) for folder in (name.parent, name.with_suffix(""))]
-    return places + [path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path for path in unpacked]
-
-
-def _head(file: File) -> bytes:
-    with file.open() as stream:
-        return stream.read(2**20)
+    return places + [path.with_suffix("") if is_compressed(path) else path for path in unpacked]
 
 
 def _without_repeats(choices: list[Choice]) -> list[Choice]:
@@ -95,15 +122,16 @@ def _without_repeats(choices: list[Choice]) -> list[Choice]:
 
     def rank(index: int) -> tuple[bool, bool, bool]:
         choice = choices[index]
-        return choice.role == "train", choice.file.member is not None, choice.file.name.suffix.lower() in COMPRESSIONS
+        return choice.role == "train", choice.file.member is not None, is_compressed(choice.file.name)
 
     choices = list(choices)
-    kept: dict[Hashable, list[File]] = defaultdict(list)
+    kept: dict[Hashable, list[LocalFile]] = defaultdict(list)
     for index in sorted((index for index, choice in enumerate(choices) if choice.role != "left out"), key=rank):
         file = choices[index].file
         places = _places(file)
-        twins = (other for place in places for other in kept.get(place, ()))
-        if twin := next((other for other in twins if _head(other) == _head(file)), None):
+        candidates = (other for place in places for other in kept.get(place, ()))
+        twin = next((other for other in candidates if other.head(2**20) == file.head(2**20)), None)
+        if twin:
             choices[index] = _left_out(choices[index], f"repeats: the same as {twin.name}")
         else:
             for place in places:
@@ -111,46 +139,51 @@ def _without_repeats(choices: list[Choice]) -> list[Choice]:
     return choices
 
 
-def choose_files(data: str | None, val_data: str | None, reading: int) -> list[Choice]:
-    """Decides on every file that the two paths reach."""
-    choices = _choose(data, "train", reading) if data else []
-    if val_data:
-        unused = "named as validation data, which --val-data replaces"
-        choices = [_left_out(choice, unused) if choice.role == "validation" else choice for choice in choices]
-        given = _choose(val_data, "validation", reading)
-        validated = {choice.file.name for choice in given if choice.role == "validation"}
-        choices = [choice for choice in choices if choice.file.name not in validated]
-        listed = {choice.file.name for choice in choices}
-        choices += [choice for choice in given if choice.file.name not in listed]
-    choices = _without_repeats(choices)
-    if data and not any(choice.role == "train" for choice in choices):
-        raise BadInput(f"{data} has only validation files, which are never trained on")
+def choose_for_validation(pattern: str) -> list[Choice]:
+    return _without_repeats(_choose(pattern, "validation"))
+
+
+def choose_for_training(pattern: str, given_validation: Sequence[Choice] | None) -> list[Choice]:
+    """Decides on every file that `pattern` reaches. `given_validation` is None unless there is --val-data."""
+    choices = _choose(pattern, "train")
+    validated = [choice for choice in given_validation or () if choice.role == "validation"]
+    if given_validation is not None:
+        replaced = "named as validation data, which --val-data replaces"
+        names = {choice.file.name for choice in validated}
+        choices = [choice for choice in choices if choice.file.name not in names]
+        choices = [_left_out(choice, replaced) if choice.role == "validation" else choice for choice in choices]
+    choices = _without_repeats([*choices, *validated])[: len(choices)]
+    if not any(choice.role == "train" for choice in choices):
+        raise BadInput(f"{pattern} has only validation files, which are never trained on")
     return choices
 
 
-def _listed(files: list[File]) -> str:
+def _listed(files: list[LocalFile]) -> str:
     more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
     return ", ".join(str(_short(file)) for file in files[:3]) + more
 
 
-def _short(file: File) -> PurePath:
+def _short(file: LocalFile) -> PurePath:
     return PurePath(file.path.name, file.name.name) if is_archive(file.path) else PurePath(*file.name.parts[-2:])
 
 
-def _warn_of_gaps(files: list[File], reporter: Reporter) -> None:
+def _warn_of_gaps(files: list[LocalFile], reporter: Reporter) -> None:
     """A prefix of the shards is a choice. A hole among them is more likely a failed download."""
     series = defaultdict(set)
     for file in files:
-        if match := _SHARD.match(file.name.name):
+        match = _SHARD.match(file.name.name)
+        if match:
             series[file.name.parent / match[1]].add(int(match[2]))
     for stem, numbers in series.items():
-        if missing := set(range(min(numbers), max(numbers))) - numbers:
+        missing = set(range(min(numbers), max(numbers))) - numbers
+        if missing:
             reporter.warn(f"shard {min(missing):05} of {stem}* is missing")
 
 
 def report_choices(choices: list[Choice], reporter: Reporter) -> None:
     for role, doing in (("train", "Training"), ("validation", "Validating")):
-        if files := [choice.file for choice in choices if choice.role == role]:
+        files = [choice.file for choice in choices if choice.role == role]
+        if files:
             size = show_bytes(sum(file.size for file in files))
             reporter.note(f"{doing} on {counted(len(files), 'file')} ({size}): {_listed(files)}.")
     left_out = defaultdict(list)
@@ -163,4 +196,4 @@ def report_choices(choices: list[Choice], reporter: Reporter) -> None:
             reporter.warn(f"leaving out {text}")
         else:
             reporter.note(f"Leaving out {text}.")
-    _warn_of_gaps([choice.file for choice in choices if file_format(choice.file.name)], reporter)
+    _warn_of_gaps([choice.file for choice in choices if format_suffix(choice.file.name)], reporter)

@@ -38,7 +38,7 @@ def stored_values(mapping: dict[str, Any] | None, source: Path) -> dict[str, Any
         raise BadInput(f"{source} was not written by a run. Choose another --out.")
     if stored["exchange"] == "local":
         stored.setdefault("fragments", 4)  # format 2 always had four, and did not write it
-    return {"reading": 1} | stored  # the first release wrote none
+    return stored
 
 
 @dataclass(frozen=True)

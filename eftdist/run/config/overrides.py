@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from eftdist.config_files import find_config, read_mapping
-from eftdist.data.cache import Request, is_prepared
 from eftdist.data.chat_template import find_template, with_template
-from eftdist.data.mixture import lowest_terms, rows_by_source
-from eftdist.data.sources import READING, is_c4, is_hub_id
-from eftdist.data.store import MANIFEST, Store
+from eftdist.data.mixture import lowest_terms
+from eftdist.data.names import is_c4, is_hub_id, is_prepared
+from eftdist.data.request import DataRequest, default_cache_dir
+from eftdist.data.start import Draw
+from eftdist.data.token_folder import MANIFEST, TokenFolder
 from eftdist.data.tokenizer import GPT2, Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
-from eftdist.run.config.settings import AUTO, DATA_SETTINGS, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
+from eftdist.run.config.settings import AUTO, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
+from eftdist.units import parse_bytes
 
 Values = dict[str, Any]
 _NODE_TOKENS = 2**16  # in a step of `--batch-size auto`
@@ -25,7 +27,7 @@ _GOES_WITH = {
     "budget": ("steps", "tokens"),
     "schedule": ("decay_steps", "min_lr"),
 }
-_NAMES = {"data": ("c4", "builtin"), "tokenizer": ("t5", "bytes")}
+_NAMES = {"data": ("c4", "builtin"), "val_data": ("c4", "builtin"), "tokenizer": ("t5", "bytes")}
 
 
 def read_config(name: str) -> Values:
@@ -59,8 +61,11 @@ def _absolute_path(name: str, text: str) -> str:
     return str(Path(text).expanduser().absolute()) if local else text
 
 
-def sources(data: str | list[str]) -> list[str]:
-    return data if isinstance(data, list) else [data]
+def sources(data: str | list[str] | None) -> list[str]:
+    """Lists the names in --data or --val-data."""
+    if isinstance(data, list):
+        return data
+    return [data] if data else []
 
 
 def _absolute(values: Values) -> Values:
@@ -119,14 +124,14 @@ def with_prepared(values: Values) -> Values:
     """Takes the tokenizer and the row format from a prepared folder, and refuses flags that contradict them."""
     if not (folder := prepared_folder(values.get("data", ""))):
         return values
-    store = Store.open(folder)
+    manifest = TokenFolder.open(folder).manifest
     for name in ("seq_len", "pack"):
-        if values.get(name, getattr(store, name)) != getattr(store, name):
-            raise BadInput(f"{store.folder} was prepared with {flag(name)} {getattr(store, name)}, not {values[name]}")
-    asked = values.get("tokenizer", store.tokenizer)
-    if asked != store.tokenizer and not _fits(load_tokenizer(asked), saved_tokenizer(store.folder)):
-        raise BadInput(f"{store.folder} was prepared with the tokenizer {store.tokenizer}, not {asked}")
-    return values | {"seq_len": store.seq_len, "pack": store.pack, "tokenizer": store.tokenizer}
+        if values.get(name, getattr(manifest, name)) != getattr(manifest, name):
+            raise BadInput(f"{folder} was prepared with {flag(name)} {getattr(manifest, name)}, not {values[name]}")
+    asked = values.get("tokenizer", manifest.tokenizer)
+    if asked != manifest.tokenizer and not _fits(load_tokenizer(asked), saved_tokenizer(folder)):
+        raise BadInput(f"{folder} was prepared with the tokenizer {manifest.tokenizer}, not {asked}")
+    return values | {"seq_len": manifest.seq_len, "pack": manifest.pack, "tokenizer": manifest.tokenizer}
 
 
 def auto_batch_size(values: Values, on_gpus: bool = True, ranks: int = 1) -> int:
@@ -161,29 +166,31 @@ def as_settings(values: Values) -> Settings:
 
 def data_settings(config: str | None, flags: Values, extended: Path | None = None) -> Settings:
     """Resolves only what `prepare` and `eval` need, which depends on no optimizer and no machine. A folder that is
-    being `extended` keeps its tokenizer and its packing, which may have been the defaults of an earlier release."""
+    being `extended` keeps its tokenizer and its packing."""
     values = _absolute(merge(read_config(config) if config else {}, flags))
     if extended and (extended / MANIFEST).is_file():
-        store = Store.open(extended)
-        values = {"tokenizer": store.tokenizer, "pack": store.pack} | values
+        manifest = TokenFolder.open(extended).manifest
+        values = {"tokenizer": manifest.tokenizer, "pack": manifest.pack} | values
     return as_settings(with_prepared(values))
 
 
-def readings(s: Settings) -> list[int]:
-    """Gives the version of the rules by which each source is read."""
-    count = len(sources(s.data))
-    if isinstance(s.reading, int):
-        return [s.reading] * count
-    return s.reading if len(s.reading) == count else [READING] * count
+def data_request(s: Settings) -> DataRequest:
+    return DataRequest(
+        sources(s.data),
+        s.tokenizer,
+        s.seq_len,
+        s.pack,
+        s.eval_rows,
+        val_data=sources(s.val_data),
+        text_column=s.text_column,
+        txt_documents=s.txt_documents,
+        chat_template=s.chat_template,
+        commits=s.commits or {},
+        may_cut_chats=s.may_cut_chats,
+        cache_dir=Path(s.cache_dir or default_cache_dir()),
+        cache_size=parse_bytes(s.cache_size),
+    )
 
 
-def data_requests(s: Settings) -> list[Request]:
-    """Makes a request for each source. `--val-data` replaces the validation rows of all."""
-    names = [name for name in DATA_SETTINGS if name not in ("data", "mix", "reading", "commits")]
-    common: Values = {name: getattr(s, name) for name in names} | {"val_rows": s.eval_rows}
-    data = sources(s.data)
-    rows = rows_by_source(lowest_terms(s.mix, len(data)), s.steps * s.batch_size)
-    return [
-        Request(name, **common, train_rows=max(1, count), reading=reading, commit=(s.commits or {}).get(name))
-        for name, count, reading in zip(data, rows, readings(s), strict=True)
-    ]
+def data_draw(s: Settings) -> Draw:
+    return Draw(s.steps, s.batch_size, s.seed, tuple(lowest_terms(s.mix, len(sources(s.data)))))

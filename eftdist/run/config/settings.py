@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from eftdist.errors import BadInput, unknown
-from eftdist.units import parse_count, parse_duration, parse_hours, parse_link, parse_number, parse_switch
+from eftdist.units import parse_bytes, parse_count, parse_duration, parse_hours, parse_link, parse_number, parse_switch
 
 MAX_SEQ_LEN = 2**20
+_SMALLEST_CACHE = "500MB"
 MAX_TIMEOUT_DAYS = 20  # poll() takes 2³¹ milliseconds at most
 UNLISTED = ""  # the help of a setting that a run writes into config.yaml for itself
 AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
-_STATE_OF_FORMAT_4 = ("deadline", "ending")  # in its stored settings. `BudgetState.of_format_4` reads them
+_STATE_OF_FORMAT_4 = ("deadline", "ending", "reading")  # in its stored settings, and no longer settings
 RULE_SETTINGS = ("opt", "rest_opt")
 ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta", "fragments", "follow_link")
 DATA_SETTINGS = (
@@ -29,10 +30,10 @@ DATA_SETTINGS = (
     "seq_len",
     "pack",
     "txt_documents",
-    "reading",
     "commits",
     "may_cut_chats",
     "cache_dir",
+    "cache_size",
 )
 
 Parser = Callable[[Any], Any]
@@ -131,9 +132,10 @@ def _sources(value: Any) -> str | list[str]:
     return names if len(names) > 1 else names[0]
 
 
-def _readings(value: Any) -> int | list[int]:
-    """A branch that adds a source to those of an earlier release has one for each."""
-    return list(map(_count(1, 4), value)) if isinstance(value, list) else _count(1, 4)(value)
+def _cache_size(value: Any) -> str:
+    if parse_bytes(value) < parse_bytes(_SMALLEST_CACHE):
+        raise ValueError(f"at least {_SMALLEST_CACHE}")
+    return str(value).strip()
 
 
 def _commits(value: Any) -> dict[str, str]:
@@ -234,13 +236,12 @@ class Recipe:
 
     # `data` and most of these are FREE, since a resumed run compares the rows' fingerprint and not their names.
     mix: list[float] | None = _data(None, _weights, MATH, "A,B", "How often rows come from each --data, such as 3,1; equally by default.")
-    val_data: str | None = _data(None, _text, FREE, "PATH", "Files to validate on, in place of the source's own validation data.")
+    val_data: Any = _data(None, _sources, FREE, "SOURCE", "What to validate on, in place of the sources' own validation data. Repeat it for a loss on each; a --data that is named here gives its own.")
     text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text. Chat data is found without it.")
     tokenizer: str = _data("t5", _text, FREE, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id. With any data but C4, the default is openai-community/gpt2.")
     chat_template: str | None = _data(None, _text, FREE, "NAME|FILE", "The template for chat data, if not the tokenizer's own: chatml, chatml-tools, llama3, gemma or a Jinja file.")
     pack: bool = _data(False, parse_switch, MATH, "", "Fill each row with documents end to end, in place of one cut or padded document a row. It is the default with any data but C4.")
-    txt_documents: str = _data(AUTO, _choice("kind of document", AUTO, "line", "paragraph", "file"), FREE, "NAME", "What counts as a document in a .txt file: each line, each paragraph, the file, or auto for paragraphs where it has them.")
-    reading: Any = _data(4, _readings, FREE, "N", UNLISTED)  # READING in data/sources.py; lower in the runs of earlier releases
+    txt_documents: str = _data(AUTO, _choice("kind of document", AUTO, "line", "paragraph", "file"), FREE, "NAME", "What counts as a document in a .txt file: each line, each paragraph, or by default the whole file.")
     commits: dict[str, str] | None = _data(None, _commits, FREE, "", UNLISTED)  # of each data set on the hub, as the run first read it
     may_cut_chats: bool = _data(True, parse_switch, CALL, "", UNLISTED)  # false where nobody has chosen --seq-len
 
@@ -307,6 +308,7 @@ class Choices:
     resume: bool = _main(False, parse_switch, CALL, "", "Resume the run in --out, or start it if there is none.")
 
     cache_dir: str | None = _data(None, _text, FREE, "DIR", "Where tokenized data is cached; ~/.cache/eftdist by default.")
+    cache_size: str = _data("8GB", _cache_size, FREE, "SIZE", "The most that the cache of tokenized data may hold.")
 
     micro_batch_size: int | None = _run(None, _count(1), FREE, "ROWS", "Rows in one forward and backward pass on one rank; by default, as many as fit.")
     precision: str = _run(AUTO, _choice("precision", AUTO, "fp32", "bf16", "bf16-pure"), MATH, "NAME", "fp32, bf16 (with fp32 master weights), bf16-pure, or auto for bf16 where the GPU or CPU has it.")

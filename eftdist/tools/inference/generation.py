@@ -58,7 +58,7 @@ class Generator:
 
     def continued(self, prompt: str) -> str:
         """Gives the prompt and its continuation."""
-        ids = self._tokenizer.encode([self._tokenizer.without_start(_clean(prompt))])[0][:-1] or [self._tokenizer.end]
+        ids = self._tokenizer.prompt_ids(_clean(prompt))
         return self._text(ids + self._next_ids(ids, self._ends))
 
     def chat(self, questions: Iterable[str]) -> Iterator[str]:

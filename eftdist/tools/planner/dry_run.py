@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from eftdist.data.cache import describe_source
+from eftdist.data.local.selection import report_choices
+from eftdist.data.opening import FileChoices
 from eftdist.errors import BadInput
 from eftdist.launcher import hardware
 from eftdist.launcher.hardware import Machine
 from eftdist.launcher.placement import Placement, find_placement
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides, Values, data_requests
+from eftdist.run.config.overrides import Overrides, Values, data_request
 from eftdist.run.config.settings import AUTO
 from eftdist.run.job import own_settings
 from eftdist.run.plan import fitting, speed
@@ -66,8 +67,9 @@ def plan_nodes(overrides: Overrides, gpu: str | None, reporter: Reporter) -> lis
             values = values | {"exchange": compare(plans, precision).soonest.settings.exchange}
             reporter.note(f"Chose --exchange {values['exchange']}, the quickest to a given loss on all these ranks.")
     plans = make_plans(values, reporter)
-    for request in data_requests(plans[0].settings):
-        describe_source(request, reporter)
+    choices = FileChoices.of(data_request(plans[0].settings))
+    for files in (choices.data | choices.val_data).values():
+        report_choices(files, reporter)
     return plans
 
 

@@ -1,0 +1,1 @@
+"""Rows as a stream, against a hub on loopback."""
