@@ -17,6 +17,7 @@ model: {hidden_size: 32, intermediate_size: 72, num_attention_heads: 2, num_hidd
 data: builtin
 tokenizer: bytes
 pack: false
+txt_documents: line
 seq_len: 48
 steps: 20
 batch_size: 8
@@ -30,6 +31,7 @@ model: {hidden_size: 32, intermediate_size: 72, num_attention_heads: 2, num_hidd
 data: builtin
 tokenizer: bytes
 pack: false
+txt_documents: line
 seq_len: 16
 steps: 20
 batch_size: 4

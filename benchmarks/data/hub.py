@@ -88,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         first, end = int(wanted[1]), min(int(wanted[2] or size) + 1, size)
         fault = self.server.fault(name, first) if self.command == "GET" else None
         if fault:
-            return self._answer("", fault)
+            return self._answer({"error": "a fault"}, fault)
         status = 206 if "Range" in self.headers else 200
         self._begin(status, end - first, {"Content-Range": f"bytes {first}-{end - 1}/{size}"})
         if self.command == "HEAD":
@@ -116,18 +116,18 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         route = _ROUTE.fullmatch(unquote(urlsplit(self.path).path))
         if not route or route[1] not in self.server.repositories:
-            return self._answer("", 404, "RepoNotFound")
+            return self._answer({"error": "not found"}, 404, "RepoNotFound")
         repository, action, revision, name = route.groups()
         commit = self.server.revisions.get(revision or "main", revision)
         files = self.server.repositories[repository].get(commit)
         if files is None:
-            return self._answer("", 404, "RevisionNotFound")
+            return self._answer({"error": "not found"}, 404, "RevisionNotFound")
         if action == "tree":
             return self._send_tree(files, name)
         if action != "resolve":
             return self._answer({"id": repository, "sha": commit, "siblings": [{"rfilename": each} for each in files]})
         if name not in files:
-            return self._answer("", 404, "EntryNotFound")
+            return self._answer({"error": "not found"}, 404, "EntryNotFound")
         return self._send_file(name, files[name])
 
     def do_HEAD(self) -> None:

@@ -187,7 +187,8 @@ def _branch_positions(
 
 
 def _check_supply(sources: Sequence[OpenSource], position: DataPosition, last_step: int) -> None:
-    """Refuses a folder with too few rows, because repeating them would give another result than its source does."""
+    """Refuses a folder that is damaged. Refuses one with too few rows too, because repeating them would give another
+    result than its source does."""
     for source, known, taken in zip(sources, position.own_sources, position.taken_at(last_step), strict=True):
         folder = source.tokens
         if not isinstance(folder, TokenFolder):
@@ -201,6 +202,7 @@ def _check_supply(sources: Sequence[OpenSource], position: DataPosition, last_st
                 f"{source.name} holds {folder.train_rows:,} training rows, and this run needs {needed:,}. {way}, "
                 "with its source as --data, and with this run's --steps and --batch-size."
             )
+        folder.verify_windows(known.landmark.start, needed)
 
 
 def find_start(

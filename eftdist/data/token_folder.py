@@ -169,6 +169,14 @@ class TokenFolder:
             if crc(array) != checksum:
                 raise _damaged(path)
 
+    def verify_windows(self, first: WindowStart, rows: int) -> None:
+        """Reads the windows from `first` on, up to the one that holds the last of the folder's first `rows` rows."""
+        row = self.rows_before(first)
+        for stored in (self.manifest.windows or [])[first.number :]:
+            if row < rows:
+                self.load(stored.info.start)
+            row += stored.info.rows
+
     def validation(self, count: int) -> ValidationSet:
         self.verify("validation")
         rows, split = self.whole_split("validation"), self.manifest.validation

@@ -174,7 +174,8 @@ def test_a_folder_whose_chats_begin_in_a_later_window_gives_its_sources_rows_and
             for name in ("c", "tokens")
         )
     assert listed(stored) == listed(streamed) and (stored.predicted == streamed.predicted).all()
-    assert stored.predicted[0, 1:7].all() and not stored.predicted[-1, 1:7].any()
+    unscored = stored.lengths - 1 - stored.predicted.sum(axis=1)  # the user's turns, and nothing of plain text
+    assert unscored[0] == 0 and unscored.max() > 10
 
 
 def test_the_default_row_length_cuts_no_answer(tmp_path):

@@ -102,7 +102,7 @@ def test_a_commit_is_kept_to_and_can_be_named(hub, tmp_path):
     assert first_word("ann/notes") == ("latest", COMMIT)
     assert first_word("ann/notes", commits={"ann/notes": OLD}) == ("before", OLD)
     for name in ("ann/notes@v2", "nobody/nothing"):
-        with pytest.raises(BadInput, match="the hub does not offer it .HTTP 404"):
+        with pytest.raises(BadInput, match=r"the hub does not offer it \(HTTP 404"):
             first_word(name)
 
 

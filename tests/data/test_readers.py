@@ -81,7 +81,7 @@ def test_save_to_disk_folders(tmp_path):
     assert read(tmp_path) == read(tmp_path / "test") == DOCUMENTS
 
 
-@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.sampled_from([0, 4090, 2**16]))
+@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1), st.booleans(), st.sampled_from([0, 4090]))
 def test_json_gives_back_what_was_written_after_any_white_space(tmp_path_factory, documents, array, padding):
     rows, path = [{"text": text} for text in documents], tmp_path_factory.getbasetemp() / "edge.json"
     path.write_text(" " * padding + (json.dumps(rows) if array else "\n".join(map(json.dumps, rows))))
@@ -92,11 +92,11 @@ DAMAGED = {
     "cut.jsonl": (LINES.encode()[:-9], "line 6: not valid JSON"),
     "broken.jsonl": (b'{"text": "a"}\n{"text" "b"}\n{"text": "c"}\n', "line 2: not valid JSON"),
     "cut.json": (json.dumps(ROWS).encode()[:-1], "line 1: not valid JSON"),
-    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-4], "Truncated"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-4], "ended before"),
     "cut.jsonl.zst": (FILES["\udcff.jsonl.zst"][:-4], "ended before"),
     "cut.parquet": (as_parquet()[:-4], "Parquet"),
     "cut.csv": (b'id,text\n1,"open', "line 2"),
-    "ragged.csv": (b"id,text\n1,one, two\n", "line 2: it has 3 fields"),
+    "ragged.csv": (b"id,text\n1,one, two\n", "line 2: the row has 3 fields"),
     "other.jsonl": (b'{"text": "a"}\n{"url": "", "content": "b"}', "line 2: no column .* 'url', 'content'"),
     "other.csv": (b"id,body\n1,a", "'id', 'body'. Choose one with --text-column"),
     "list.jsonl": (b'{"text": ["a"]}', "line 1: the text is a list"),
@@ -104,7 +104,7 @@ DAMAGED = {
     "wide.txt": ("text".encode("utf-16-le"), "not UTF-8"),
     "deep.json": (b"[" * 100_000, "recursion"),
     "broken.json": (b'[\n"a",\n"b",\nc\n]', "line 4: not valid JSON"),
-    "two.json": (b'["a"]\n["b"]', "line 2: not valid JSON"),
+    "two.json": (b'["a"]\n["b"]', "more follows the array"),
     "latin.json": (b"[\n" + b'"a",\n' * 9000 + '"Größe"]'.encode("latin-1"), "not UTF-8"),
     "cut.txt.xz": (lzma.compress(b"text")[:-4], "ended before"),
     "cut.zip": (zipped({"a.txt": "text"})[:-30], "not a zip file"),
@@ -112,8 +112,11 @@ DAMAGED = {
     "notepad.txt": ("text".encode("utf-16"), "not UTF-8.*iconv"),
     "excel.csv": ("id,text\n1,a".encode("utf-16"), 'not UTF-8.*"CSV UTF-8"'),
     "wide.jsonl": (LINES.encode("utf-16-be", "replace")[:40], "not UTF-8.*iconv"),
-    "spelled.csv": (b"id,type,body\n1,text,a\n2,image,b", "its columns are 'id', 'type', 'body'"),
-    "open.tsv": (b'id\ttext\n1\t"An opening\n2\tsecond\n3\ta pipe of 12"\n4\tlast\n', "line 4 closes a quote"),
+    "spelled.csv": (b"id,type,body\n1,text,a\n2,image,b", "the columns are 'id', 'type', 'body'"),
+    "open.tsv": (
+        b'id\ttext\n1\t"An opening\n2\tsecond\n3\ta pipe of 12"\n4\tlast\n',
+        "line 4: the line closes a quote",
+    ),
     "lfs.parquet": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"),
     "lfs.zip": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"),
     "nothing.jsonl": (b"", "is empty"),

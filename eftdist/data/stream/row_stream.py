@@ -58,7 +58,7 @@ class _SourceStream:
     def seek(self, row: int, others: Sequence[SourcePosition]) -> None:
         """Goes to the nearest landmark at or before a row, so that the windows before that are never made."""
         own = self._position
-        landmarks = [own.first_landmark, own.landmark, *(each.landmark for each in self.windows)]
+        landmarks = [own.first_landmark, own.landmark, self.next, *(each.landmark for each in self.windows)]
         landmarks += [other.landmark for other in others if (other.source_id, other.cuts) == (own.source_id, own.cuts)]
         nearest = max(reversed(landmarks), key=lambda each: each.first_row if each.first_row <= row else -1)
         if nearest not in [each.landmark for each in self.windows]:
