@@ -3,9 +3,15 @@ BIN := .venv/bin
 # Stealing keeps neighbouring tests on one worker, where they share their baseline runs.
 WORKERS := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all test-lowest kernels lint lock
+# TORCH=cpu or TORCH=cu126 takes that build of torch in place of PyPI's. docs/install.md says when to.
+TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH)
+INSTALL := $(BIN)/pip install --constraint requirements.lock
 
-demo: .venv/installed
+.PHONY: install demo test test-slow test-all test-lowest test-newest kernels lint lock
+
+install: $(BIN)/eftdist
+
+demo: install
 	$(BIN)/eftdist pretrain --config demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/installed
@@ -26,6 +32,12 @@ test-lowest: .venv/installed
 	.venv/lowest/bin/pip install --quiet $$(sed -nE '/torch|setuptools/d; s/.*"([a-z_]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
 	.venv/lowest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout $(WORKERS) $(TESTS)
 
+# The same on the newest versions that pip finds, torch included, which a plain `pip install .` gives.
+test-newest:
+	$(PYTHON) -m venv .venv/newest
+	.venv/newest/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	.venv/newest/bin/pytest $(WORKERS) $(TESTS)
+
 # The CUDA kernels with no GPU: generated, compiled, and interpreted against eager. Triton gets a folder of
 # its own, so that the other targets run without it.
 kernels: .venv/installed
@@ -38,9 +50,17 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml requirements.lock
+$(BIN)/eftdist: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,deepspeed,eval,tensorboard,wandb]'
+ifdef TORCH
+	$(INSTALL) --no-deps --index-url $(TORCH_INDEX) torch
+endif
+	$(INSTALL) --editable .
+	touch $@
+
+# All that the tests and the linters need besides.
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/eftdist
+	$(INSTALL) --quiet --editable '.[dev,deepspeed,eval,tensorboard,wandb]'
 	touch $@
 
 # Pins what .venv holds. torch's build and its CUDA libraries are left to each machine.
