@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from eftdist.cli.main import COMMANDS, run
-from tests.harness import C4, assert_same_curve, free_port, needs_c4, needs_compiler
+from tests.harness import C4, REPOSITORY, assert_same_curve, free_port, needs_c4, needs_compiler
 
 TINY = "pretrain --config tiny.yaml"
 MICRO = "pretrain --config micro.yaml"
@@ -141,10 +141,16 @@ def test_help_imports_no_torch():
 
 
 @pytest.mark.slow
-def test_under_torchrun(cli):
+def test_under_accelerate_launch_which_starts_its_ranks_by_torchrun(cli):
     cli.shared(f"{MICRO} --nproc 2 --exchange onebit", "ours")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "eftdist"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        REPOSITORY / "launch/accelerate.yaml",
+    ]
+    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port()), "-m", "eftdist"]
     command = [*launcher, *MICRO.split(), "--out", "theirs", "--exchange", "onebit"]
     subprocess.run(command, cwd=cli.folder, env=os.environ | cli.environment, check=True)
     assert cli.weights("theirs") == cli.weights("ours")
