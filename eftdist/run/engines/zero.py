@@ -196,7 +196,7 @@ class ZeroEngine(Engine):
 
     @classmethod
     def footprint(cls, plan: Plan) -> Footprint:
-        """It is read from DeepSpeed's source, and has not been checked against a run on GPUs."""
+        """The sizes are read from DeepSpeed's source."""
         cost, model, width, stage = cls.cost(plan), plan.model, plan.weight_bytes, plan.settings.zero_stage or 1
         ranks = (plan.sizes.of_one_node() if cost.outer else plan.sizes).ranks
         whole, shard, offloads = model.parameters, model.parameters / ranks, bool(plan.offloads("optimizer"))
