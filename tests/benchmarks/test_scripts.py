@@ -7,10 +7,12 @@ import shutil
 import pytest
 
 import benchmarks
+from tests.data.helpers import jsonl
 from tests.harness import free_port, needs_namespaces
 
-BRIEF = "--data corpus.txt --out out --smoke --steps"
+BRIEF = "--data corpus.jsonl --out out --smoke --steps"
 SCRIPTS = {
+    "data.stream": (f"{BRIEF} 2 --tokenizers bytes", "stream.json"),
     "kills": ("--kills 1 --smoke", None),
     "links.churn": (f"{BRIEF} 150 --events 5", "churn.json"),
     "links.coordinator": (
@@ -34,10 +36,13 @@ SCRIPTS = {
     "nodes.outer_defaults": (f"{BRIEF} 2 --nodes 2", "outer_defaults.json"),
     "overheads": (f"{BRIEF} 12", "save.json"),
     "page": ("--out out --smoke", "page.json"),
-    "step": ("--data corpus.txt --out out --smoke --steps 2 --batch-size 1", "update.json"),
+    "step": ("--data corpus.jsonl --out out --smoke --steps 2 --batch-size 1", "update.json"),
 }
 HELPERS = {
     "common",
+    "data.hub",
+    "data.layouts",
+    "data.readers",
     "loss.candidates",
     "links.boxes",
     "links.stand_ins",
@@ -54,7 +59,7 @@ def test_every_script_is_listed():
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[needs_namespaces] * x.startswith("links.")) for x in SCRIPTS])
 def test_a_script_runs(cli, name):
-    (cli.folder / "corpus.txt").write_text((cli.folder / "short.txt").read_text() * 20)
+    (cli.folder / "corpus.jsonl").write_text(jsonl((cli.folder / "short.txt").read_text().splitlines() * 20))
     arguments, result = SCRIPTS[name]
     if name == "page" and not shutil.which("chromium"):
         pytest.skip("needs Chromium")
