@@ -72,3 +72,39 @@ def test_a_project_of_format_4_goes_on_in_its_second_stage_with_its_members(cli)
     assert "| Ann |" in (cli.folder / "joiner/model/README.md").read_text()
     cli("fetch ann --step 8 --out first/model")
     assert cli.weights("first") == next(cli.folder.glob("joiner/stages/1-*/model/model.safetensors")).read_bytes()
+
+
+@pytest.fixture
+def old_data(cli):
+    """corpus.txt was read by lines, and the cache holds the tokens that `run` and `starter` have been training on."""
+    shutil.copytree(FIXTURES / "format-4/data", cli.folder, dirs_exist_ok=True)
+    cli.environment["XDG_CACHE_HOME"] = str(cli.folder / "cache")
+
+
+def test_a_run_of_format_4_resumes_on_its_stored_tokens(cli, old_data):
+    assert "may come again" not in cli("pretrain --out run --resume --data corpus.txt --stop-at 15")
+    cli("pretrain --out run --resume")
+    assert_same_curve(cli, "run", "undisturbed", 5e-3)
+
+
+def test_a_run_of_format_4_whose_cache_is_gone_keeps_its_state_and_goes_on_by_todays_rules(cli, old_data):
+    shutil.rmtree(cli.folder / "cache")
+    assert "some rows may come again" in cli("pretrain --out run --resume --data corpus.txt --stop-at 15")
+    assert "some rows may come again" not in cli("pretrain --out run --resume")
+    ours, theirs = cli.losses("run"), cli.losses("undisturbed")
+    assert ours[:11] == theirs[:11] and [step for step, _, _ in ours] == list(range(1, 21))
+    assert ours[11][1] == pytest.approx(theirs[11][1], abs=0.5) and ours[11][1] < ours[0][1] - 1
+
+
+@pytest.mark.parametrize(("folder", "run"), [("text-tokens", "undisturbed"), ("chat-tokens", "on-chats")])
+def test_a_token_folder_of_format_4_gives_the_rows_that_it_gave(cli, old_data, folder, run):
+    cli(f"pretrain --config {run}/config.yaml --data {folder} --out again")
+    assert_same_curve(cli, "again", run, 5e-3)
+
+
+def test_a_project_of_format_4_goes_on_with_a_newcomer_that_has_no_stored_tokens(cli, old_data):
+    cli.start("coordinate --out hub").until_output("Listening")
+    cli("join hub/invite --out starter --data corpus.txt --stop-at 14")
+    assert "some rows may come again" in cli("join hub/invite --out newcomer --cache-dir empty")
+    cli("join hub/invite --out starter --data corpus.txt")
+    assert cli.weights("starter") == cli.weights("newcomer") and cli.summary("newcomer")["step"] == 20
