@@ -20,7 +20,7 @@ from eftdist.errors import Exit
 from eftdist.launcher.hardware import probe
 from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.overrides import Overrides, read_config
+from eftdist.run.config.asked import Asked, read_config
 from eftdist.run.config.settings import parse
 from eftdist.run.job import Job, configure, make_job, planned_model
 from eftdist.tools.experiments.runner import last_words, start_run
@@ -84,7 +84,7 @@ def small_run(args: argparse.Namespace, vocabulary: int = VOCABULARY) -> dict[st
 
 def job_of(values: dict[str, Any]) -> Job:
     """Prepares the data and the model for a benchmark that runs its own training loop."""
-    settings = configure(Overrides.read(None, values), probe(), 1, Reporter())
+    settings = configure(Asked.read(None, values), probe(), 1, Reporter())
     return make_job(settings, probe(), planned_model(settings), Reporter())
 
 

@@ -27,8 +27,8 @@ from eftdist.run.batches import Batcher
 from eftdist.run.config.settings import parse
 from eftdist.run.engines.sharded import ShardedEngine
 from eftdist.run.job import Job
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan.fitting import fitted
-from eftdist.run.plan.plan import Plan
 from eftdist.units import show_bytes
 
 

@@ -45,12 +45,12 @@ def doctor(
 ) -> None:
     """Check every fast path and exchange on your own GPUs and nodes, and measure their speed and link."""
     values = parse(flags)
-    from eftdist.run.config.overrides import Overrides
+    from eftdist.run.config.asked import Asked
 
-    overrides = Overrides.read(None, values)
+    asked = Asked.read(None, values)
     from eftdist.tools.doctor.examine import examine
 
-    status = examine(overrides, _Progress(), partial(_show, as_json))
+    status = examine(asked, _Progress(), partial(_show, as_json))
     if status.message:
         terminal.error(status.message)
     raise typer.Exit(status.code)

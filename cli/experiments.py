@@ -8,13 +8,12 @@ import typer
 from eftdist.cli.options import Config, with_settings
 from eftdist.cli.view import View
 from eftdist.errors import BadInput, unknown
-from eftdist.run.config.settings import FIELDS, parse, setting_name
+from eftdist.run.config.settings import FIELDS, MEETING, names_where, parse, setting_name
 from eftdist.units import parse_bit_rate
 
 # The settings that `sweep` and `scale` choose themselves, and so have no flags for.
-_MEETING = ("nodes", "node_rank", "master_addr", "master_port", "join_timeout", "min_nodes", "secret_file", "invite")
-_PLACEMENT = ("out", "resume", *_MEETING)
-_SCALED = ("nproc", "exchange", "tokens", "stop_at", "time_limit", "link", "share")
+_PLACEMENT = ("out", "resume", *names_where(MEETING))
+_SCALED = ("nproc", "exchange", "tokens", "epochs", "stop_at", "time_limit", "link", "share")
 
 
 def _main(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -98,7 +97,7 @@ def scale(
     if rate and (slurm or max(node_counts) == 1):
         raise BadInput("--link shapes a link between nodes on this machine, so it needs --nodes above 1 and no --slurm")
     from eftdist.config_files import find_config, read_mapping
-    from eftdist.run.config.overrides import read_config, refuse_code_from_files
+    from eftdist.run.config.asked import read_config, refuse_code_from_files
     from eftdist.tools.experiments import scale as scales
 
     given = flags

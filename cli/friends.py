@@ -10,15 +10,7 @@ from eftdist.cli import terminal
 from eftdist.cli.options import Follow, InviteFile, with_settings
 from eftdist.cli.owner import parse_step
 from eftdist.cli.view import View
-from eftdist.run.config.settings import parse
-
-# The settings that are each machine's own. The run gives all the others.
-_OWN_SETTINGS = (
-    *("out", "data", "val_data", "cache_dir", "opt", "rest_opt", "nproc", "node_rank", "share", "anonymous"),
-    *("precision", "micro_batch_size", "activation_checkpointing", "offload", "offload_dir", "compile"),
-    *("log_every", "save_every", "save_interval", "keep", "tracker"),
-    *("stop_at", "time_limit", "hours", "when_idle", "max_restarts", "join_timeout", "reset_lost_shards"),
-)
+from eftdist.run.config.settings import JOIN, names_where, parse
 
 
 @with_settings(["master_addr", "master_port", "secret_file"])
@@ -35,7 +27,7 @@ def coordinate(
     coordinate(out, values.get("master_addr"), values.get("master_port"), values.get("secret_file"), View())
 
 
-@with_settings(_OWN_SETTINGS, show_defaults=False)
+@with_settings(names_where(JOIN), show_defaults=False)
 def join(
     flags: dict[str, Any],
     invite: InviteFile,
@@ -44,10 +36,10 @@ def join(
     """Take part in a run, with its settings. Run the same command again to come back after a pause."""
     began, values = time.monotonic(), parse(flags | {"invite": invite})
     from eftdist.member.stages import take_part
-    from eftdist.run.config.overrides import Overrides
+    from eftdist.run.config.asked import Asked
 
     with View() as view:
-        status = take_part(Overrides.read(None, values).values, view, began, starts=False, follows=follow)
+        status = take_part(Asked.read(None, values), view, began, starts=False, follows=follow)
     if status.message:
         terminal.error(status.message)
     raise typer.Exit(status.code)

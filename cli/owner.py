@@ -80,8 +80,8 @@ def change(
     step, is_relative = parse_step(from_step, "--from-step"), any(text.startswith("+") for text in lengths.values())
     from eftdist.member.change import change
     from eftdist.rounds.net.invite import Invite
-    from eftdist.run.config.overrides import Overrides
+    from eftdist.run.config.asked import Asked
 
-    where, given = Invite.read(owner), Overrides.read(config, values).values
+    where, asked = Invite.read(owner), Asked.read(config, values)
     with View() as view:
-        change(where, given, view, from_step=step, is_relative=is_relative, dry_run=dry_run)
+        change(where, asked, view, from_step=step, is_relative=is_relative, dry_run=dry_run)

@@ -9,12 +9,12 @@ import typer
 from eftdist.cli.stderr_reporter import StderrReporter
 from eftdist.cli.view import View
 from eftdist.errors import BadInput, unknown
-from eftdist.run.config.settings import FIELDS, RULE_SETTINGS, parse
+from eftdist.run.config.settings import FIELDS, RULE, names_where, parse
 from eftdist.tools import service
 
 _INVITE_SCHEME = "eftdist://"
 _PATHS = ("invite", "out", "cache_dir", "offload_dir", "secret_file")
-_PATHS_OR_NAMES = ("data", "val_data", *RULE_SETTINGS)
+_PATHS_OR_NAMES = ("data", "val_data", *names_where(RULE))
 
 
 def _check_command(command: str) -> None:
@@ -26,9 +26,9 @@ def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     paths = {name: str(Path(given[name]).expanduser().absolute()) for name in _PATHS if name in given}
     values = parse({name: value for name, value in (given | paths).items() if name in FIELDS})
     if named := {name: values[name] for name in _PATHS_OR_NAMES if name in values}:
-        from eftdist.run.config.overrides import Overrides
+        from eftdist.run.config.asked import Asked
 
-        paths |= Overrides.read(None, named).values
+        paths |= Asked.read(None, named).values
     return given | paths
 
 

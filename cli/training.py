@@ -8,23 +8,23 @@ from typing import Annotated, Any
 import typer
 
 from eftdist.cli import terminal
-from eftdist.cli.options import Config, Follow, with_settings
+from eftdist.cli.options import Config, Follow, HelpAll, with_settings
 from eftdist.cli.stderr_reporter import StderrReporter
 from eftdist.cli.view import View
 from eftdist.errors import BadInput
-from eftdist.run.config.settings import DATA_SETTINGS, parse
+from eftdist.run.config.settings import ROWS, names_where, parse
 from eftdist.units import counted, show_count
 
 
-def _dry_run(overrides: Any, flags: dict[str, Any], config: str | None, gpu: str | None, as_json: bool) -> None:
+def _dry_run(asked: Any, flags: dict[str, Any], config: str | None, gpu: str | None, as_json: bool) -> None:
     from eftdist.tools.planner.dry_run import dry_run
 
-    result = dry_run(overrides, flags, config, gpu, StderrReporter() if as_json else View(), as_json=as_json)
+    result = dry_run(asked, flags, config, gpu, StderrReporter() if as_json else View(), as_json=as_json)
     if as_json:
         print(json.dumps(result, indent=2))
 
 
-@with_settings()
+@with_settings(hides_rare=True)
 def pretrain(
     flags: dict[str, Any],
     config: Config = None,
@@ -43,10 +43,11 @@ def pretrain(
     as_json: Annotated[
         bool, typer.Option("--json", help="With --dry-run: print the plan as JSON.", rich_help_panel="Main")
     ] = False,
+    help_all: HelpAll = False,
 ) -> None:
-    """Pretrain a Llama, on one GPU, on many, or across nodes."""
+    """Pretrain a Llama, on one GPU, on many, or across nodes. These are the usual flags; --help-all shows the rest."""
     began, values = time.monotonic(), parse(flags)
-    from eftdist.run.config.overrides import Overrides
+    from eftdist.run.config.asked import Asked
 
     if gpu and not dry_run:
         raise BadInput(
@@ -54,20 +55,20 @@ def pretrain(
         )
     if as_json and not dry_run:
         raise BadInput("--json needs --dry-run. A run writes metrics.jsonl and summary.json into its folder.")
-    overrides = Overrides.read(config, values)  # finds most typos before the seconds that importing torch takes
+    asked = Asked.read(config, values)  # finds most typos before the seconds that importing torch takes
     from eftdist.member import pretrain as training
 
     if dry_run:
-        _dry_run(overrides, flags, config, gpu, as_json)
+        _dry_run(asked, flags, config, gpu, as_json)
         return
     with View() as view:
-        status = training.pretrain(overrides, view, began, follow)
+        status = training.pretrain(asked, view, began, follow)
     if status.message:
         terminal.error(status.message)
     raise typer.Exit(status.code)
 
 
-@with_settings([*DATA_SETTINGS, "steps", "tokens", "batch_size", "eval_rows"])
+@with_settings([*names_where(ROWS), "steps", "tokens", "batch_size", "eval_rows"])
 def prepare(
     flags: dict[str, Any],
     config: Config = None,
@@ -81,7 +82,7 @@ def prepare(
     """Tokenize as much of a corpus as a run needs, for a machine with no network."""
     values = parse(flags)
     from eftdist.data import prepare as preparing
-    from eftdist.run.config.overrides import data_draw, data_request, data_settings
+    from eftdist.run.config.asked import data_draw, data_request, data_settings
 
     settings = data_settings(config, values, out)
     with View() as view:

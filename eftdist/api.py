@@ -15,7 +15,7 @@ from eftdist.errors import BadInput, Exit
 from eftdist.health import Health
 from eftdist.models.shapes import find_model
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.settings import flag, parse, setting_name
 from eftdist.run.folder_state import FolderReader, FolderState
 from eftdist.run.job import default_out
@@ -106,7 +106,7 @@ def pretrain(config: str | os.PathLike[str] | None = None, **settings: Any) -> R
     """
     try:
         given = {setting_name(name): _plain(value) for name, value in settings.items() if value is not None}
-        values = Overrides.read(_plain(config), parse(given)).values
+        values = Asked.read(_plain(config), parse(given)).values
     except BadInput as error:
         raise ValueError(str(error)) from None
     given["out"] = values.get("out") or default_out(values)

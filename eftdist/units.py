@@ -127,3 +127,11 @@ def printable(text: object, keep: str = "") -> str:
     """Escapes every unprintable character of `text`, except those in `keep`, and hides the secret of any invite."""
     text = re.sub(r"(?i)(eftdist:/*)[^\s@]{7,}@", r"\1SECRET@", str(text))
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def show_epochs(epochs: float | None) -> str:
+    if epochs is None:
+        return "not known"
+    if epochs < 0.01:
+        return "under 0.01"
+    return f"{epochs:,.2f}".rstrip("0").rstrip(".")

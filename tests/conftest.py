@@ -24,6 +24,7 @@ batch_size: 8
 lr: 0.01
 eval_rows: 10
 log_every: 1
+eval_every: 0
 """
 # For tests of what happens around the steps, where the model need not learn.
 MICRO = """\
@@ -38,6 +39,7 @@ batch_size: 4
 lr: 0.01
 eval_rows: 4
 log_every: 1
+eval_every: 0
 """
 
 

@@ -9,4 +9,3 @@ schedule: linear
 warmup: 2%
 min_lr: 0
 eval_rows: 128
-eval_every: 500

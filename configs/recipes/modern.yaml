@@ -19,4 +19,3 @@ seq_len: 2048
 pack: true
 batch_size: auto
 eval_rows: 128
-eval_every: 1000

@@ -69,9 +69,10 @@ class Project:
             raise BadInput(f"`{before.name}` is the name of one of the coordinator's own invites. Choose another.")
         if before and not before.is_revoked:
             raise BadInput(f"{before.name} has an invite already. To replace it, `eftdist revoke` it first.")
-        self._save(
-            person := Person(before.name if before else name, new_secret(), "watcher" if watch_only else "member")
-        )
+        person = Person(name, new_secret(), "watcher" if watch_only else "member")
+        if before:
+            person = replace(person, name=before.name, is_anonymous=before.is_anonymous)
+        self._save(person)
         self._log(f"{person.name} has been invited.")
         return person
 

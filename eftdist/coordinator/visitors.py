@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import shutil
-from typing import TYPE_CHECKING
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
 import msgspec
 
 from eftdist.coordinator.geometry import Geometry
 from eftdist.coordinator.history import OpenModel
+from eftdist.coordinator.hub import Hub
+from eftdist.coordinator.project import Project
 from eftdist.coordinator.records import Snapshot
 from eftdist.coordinator.session import send_fragment
 from eftdist.coordinator.shared_weights import Version
@@ -18,14 +21,24 @@ from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import Connection, chunk_spans
 from eftdist.units import show_bytes
 
-if TYPE_CHECKING:
-    from eftdist.coordinator.server import Coordinator
-
 _PATIENCE = 30  # seconds, for a caller's next message
 
 
+class Host(Protocol):
+    """What the answers need of the coordinator."""
+
+    project: Project
+    hub: Hub | None
+
+    def standing_still(self) -> AbstractAsyncContextManager[None]: ...
+
+    def follow_project(self) -> None: ...
+
+    def expel(self, name: str) -> None: ...
+
+
 class Visitors:
-    def __init__(self, coordinator: "Coordinator") -> None:
+    def __init__(self, coordinator: Host) -> None:
         self._coordinator, self._project, self._ledger = coordinator, coordinator.project, coordinator.project.ledger
 
     async def answer(self, connection: Connection, request: object) -> None:

@@ -61,7 +61,8 @@ def _why_no_chats(name: str, findings: Findings, seq_len: int) -> str:
 
 def check_validation(validation: ValidationSet, request: DataRequest, reporter: Reporter) -> None:
     name, info, rows = validation.name, validation.info, validation.rows
-    _refuse_cut_chats(name, info.findings, request)
+    if not info.one_in:  # held-out documents are judged with the source's others, so that one --seq-len suits all
+        _refuse_cut_chats(name, info.findings, request)
     # Packed rows of an earlier release may all end before the first answer.
     if not rows.count or (rows.ignored is not None and rows.ignored[1:].all()):
         raise BadInput(f"{name} has no text to validate on{_why_no_chats(name, info.findings, rows.seq_len)}")

@@ -20,7 +20,7 @@ from eftdist.rounds.rounds import Refusal, Rounds, Rules
 from eftdist.run.assembly import Parts, fit_rounds, make_node, time_a_row
 from eftdist.run.checkpoint.format import read_manifest
 from eftdist.run.checkpoint.resume import Checkpoint, open_checkpoint
-from eftdist.run.config.overrides import Values
+from eftdist.run.config.asked import Values
 from eftdist.run.config.schedule import LrSchedule, saved_budget
 from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.engines.base import Engine
@@ -32,12 +32,12 @@ _FIRST_GUESS = LinkSpeed(100e6, 0.0)  # under --link auto, until the coordinator
 
 def _nodes_that_may_be_ahead(job: Job, rank: Rank, saved: Checkpoint | None) -> list[int]:
     """A coordinator that has lost the run waits for these before it goes on from this node's checkpoint."""
-    s, expected = job.settings, list(range(job.settings.nodes or 1))
+    expected = list(range(job.settings.nodes or 1))
     if not saved:
         return expected if job.folder.has_saved() else []
     manifest = read_manifest(saved.folder)
     membership = manifest.get("membership", {})
-    if str(saved.folder) != s.branch_from:
+    if saved.folder != job.start.parent:
         return membership.get("known", expected)
     budget = saved_budget(manifest)
     final_step = budget.ending.step if budget else manifest["identity"]["steps"]

@@ -16,17 +16,16 @@ from eftdist.rounds.net.visitor import Description
 from eftdist.rounds.turns import Turns
 from eftdist.run.checkpoint.model_card import public_name
 from eftdist.run.checkpoint.run_folder import stored_form
+from eftdist.run.config.asked import sources
 from eftdist.run.config.identity import Identity, by_content, differences
-from eftdist.run.config.overrides import sources
 from eftdist.run.config.schedule import LrSchedule
-from eftdist.run.config.settings import RECIPE, RULE_FILE, RULE_SETTINGS, Settings
+from eftdist.run.config.settings import RECIPE, RULE, RULE_FILE, SOURCE, Settings, names_where
 from eftdist.run.engines.base import Engine
 from eftdist.run.job import Job
 from eftdist.storage import file_digest
 
-# These name files, so a node gets the files themselves, or brings its own copy.
-_SOURCES = ("data", "val_data", "tokenizer", "chat_template", "fork_from", "branch_from")
-SHARED_SETTINGS = tuple(name for name in RECIPE if name not in _SOURCES)
+# A node gets the files that the other settings name, or brings its own copy.
+SHARED_SETTINGS = tuple(name for name in RECIPE if name not in names_where(SOURCE))
 LOCAL_FILES = "local files"  # stands for a path, which would mean nothing on another machine
 _MOST_BYTES_HASHED = 2**28
 _MOST_FILES_LISTED = 4096  # the list must fit into one message
@@ -34,7 +33,7 @@ _MOST_FILES_LISTED = 4096  # the list must fit into one message
 
 def shared_settings(s: Settings) -> dict[str, Any]:
     values = {name: value for name, value in stored_form(s).items() if name in SHARED_SETTINGS}
-    values |= {name: Path(values[name]).name for name in RULE_SETTINGS if RULE_FILE.fullmatch(values.get(name, ""))}
+    values |= {name: Path(values[name]).name for name in names_where(RULE) if RULE_FILE.fullmatch(values.get(name, ""))}
     for setting in ("data", "val_data"):
         values[setting] = [LOCAL_FILES if Path(name).is_absolute() else name for name in sources(getattr(s, setting))]
     flags: dict[str, Any] = {
@@ -127,8 +126,8 @@ def _parameters(model: Any, engine: Engine) -> list[Parameter]:
 
 def _first_weights(job: Job, turns: Turns) -> FirstWeights | None:
     s = job.settings
-    in_hub_cache = re.search(r"/models--([^/]+)--([^/]+)/snapshots/", s.fork_from or "")
-    if turns.steps or s.branch_from or not job.model.fast or (s.fork_from and not in_hub_cache):
+    in_hub_cache = re.search(r"/models--([^/]+)--([^/]+)/snapshots/", str(job.start.weights))
+    if turns.steps or job.start.origin or not job.model.fast or (job.start.is_fine_tuning and not in_hub_cache):
         return None
     checksums = turns.checksums()
     if in_hub_cache:
@@ -162,7 +161,7 @@ def describe_run(
     job: Job, model: Any, engine: Engine, turns: Turns, schedule: LrSchedule, shared_files: list[SharedFile]
 ) -> Run:
     """Every rank must call it."""
-    s, origin, first_step = job.settings, job.origin, 0
+    s, origin, first_step = job.settings, job.start.origin, 0
     if origin:
         origin = without_paths(origin) | {"identity": without_paths(origin["identity"])}
         first_step = origin["position"]["step"]

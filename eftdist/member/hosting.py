@@ -24,8 +24,8 @@ from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite, read_secret
 from eftdist.run.checkpoint.format import newest_manifest
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.overrides import Values
-from eftdist.run.config.settings import ROUND_SETTINGS, Settings, parse
+from eftdist.run.config.asked import Asked, Values
+from eftdist.run.config.settings import AUTO, ROUNDS, Settings, names_where, parse
 from eftdist.run.waiting import NOTICE_SECONDS, REMIND_SECONDS
 
 COORDINATOR_FOLDER = "coordinator"  # within node 0's run folder
@@ -71,15 +71,18 @@ def run_under_way(invite: Invite, s: Settings) -> visitor.Description | None:
         return None
 
 
-def settings_of_the_run(theirs: dict[str, Any], given: Values, s: Settings) -> Values:
+def settings_of_the_run(theirs: dict[str, Any], asked: Asked, s: Settings) -> Values:
     """A node with a new folder takes from a run under way the outer loop's settings, the data's commits, and those
-    defaults of the optimizer that may have been others when the run began."""
-    names = [
-        *ROUND_SETTINGS,
-        "commits",
-        *(("model", "steps") if s.budget and theirs.get("budget") else ()),
-        *(name for name in ("beta", "lead") if name not in given and theirs.get("opt") == s.opt),
-    ]
+    defaults that may have come out otherwise when the run began."""
+    names = [*names_where(ROUNDS), "commits"]
+    if s.budget and theirs.get("budget"):
+        names += ["model", "steps", "warmup", "batch_size"]
+    elif not asked.types_length and "epochs" not in asked.typed:
+        names.append("steps")
+    if asked.values.get("batch_size") == AUTO:
+        names.append("batch_size")
+    if theirs.get("opt") == s.opt:
+        names += [name for name in ("beta", "lead") if name not in asked.values]
     return parse({name: theirs.get(name) for name in names}, "the run's settings")
 
 

@@ -32,10 +32,10 @@ from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.visitor import Description
 from eftdist.run.checkpoint.format import newest_manifest
 from eftdist.run.checkpoint.run_folder import RunFolder
+from eftdist.run.config.asked import Values, data_request, sources
 from eftdist.run.config.identity import differences
-from eftdist.run.config.overrides import Values, data_request, sources
 from eftdist.run.config.resolve import choose_precision
-from eftdist.run.config.settings import AUTO, FIELDS, RECIPE, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
+from eftdist.run.config.settings import AUTO, FIELDS, KEPT, RECIPE, RULE, RULE_FILE, Settings, flag, names_where, parse
 from eftdist.run.data_identity import stated_data
 from eftdist.run.job import default_out
 from eftdist.run.stand_in import read_record, write_record
@@ -61,7 +61,7 @@ def checked_files(files: dict[str, bytes]) -> dict[str, bytes]:
 
 def own_rule_files(values: Values, given: Values) -> Values:
     """Returns this machine's copy of each optimizer that the run takes from a file."""
-    from_files = [name for name in RULE_SETTINGS if RULE_FILE.fullmatch(values.get(name, ""))]
+    from_files = [name for name in names_where(RULE) if RULE_FILE.fullmatch(values.get(name, ""))]
     for name in (name for name in from_files if name not in given):
         raise BadInput(
             f"the run uses an optimizer of its own, {values[name]}, and code is never taken from a run. "
@@ -103,6 +103,18 @@ def as_setting(names: list[str]) -> str | list[str] | None:
     return names[0] if names else None
 
 
+def local_paths(stored: Values) -> list[Path]:
+    names = sources(stored.get("data")) + sources(stored.get("val_data"))
+    return [Path(name) for name in names if Path(name).is_absolute()]
+
+
+def data_has_moved(stored: Values) -> bool:
+    """Whether a file, a folder or a glob that a run's settings name is no longer there."""
+    return any(
+        not path.exists() and not any(Path("/").glob(str(path.relative_to("/")))) for path in local_paths(stored)
+    )
+
+
 def _has_the_data(folder: RunFolder, recipe: StageRecipe) -> bool:
     """Whether the stage in this folder trained on the data that the run states. An earlier release's stage states
     none until a node has come, so its list of files has to decide."""
@@ -123,11 +135,11 @@ def write_stand_in(folder: Path, description: Description, record: dict[str, Any
 
 
 def stand_in_values(described: dict[str, Any], folder: Path) -> Values:
-    names = [
-        "tokenizer",
-        *["fork_from"] * bool(described.get("is_fork")),
-        *["branch_from"] * bool(described.get("is_branch")),
-    ]
+    names = ["tokenizer"]
+    if described.get("is_fork"):
+        names.append("fork_from")
+    if described.get("is_branch"):
+        names.append("branch_from")
     return dict.fromkeys(names, str(folder))
 
 
@@ -139,17 +151,22 @@ def set_up(folder: NodeFolder, invite: Invite, description: Description, given: 
     checked_files(description.files)
     stored = (before and (folder.of_stage(before.stage).stored_settings() or folder.stored_settings())) or {}
     values |= own_rule_files(values, given)
-    if not stored:
+    if stored:
+        kept = [name for name in names_where(KEPT) if name != "precision"]
+        folder.check_holds_a_node({name: recipe.identity.get(name) for name in kept})
+    else:
         folder.check_usable(resume=False)
     earlier: RunFolder = folder
     if before and folder.of_stage(before.stage).config.exists():  # it was put away by a try that was cut short
         earlier = folder.of_stage(before.stage)
-    if stored and _has_the_data(earlier, recipe):
+    if stored and _has_the_data(earlier, recipe) and not data_has_moved(stored):
         values |= {name: stored[name] for name in ("data", "val_data") if name in stored}
     else:
         shared = shared_data.download(invite, run.shared_files, folder.path / SHARED_DATA, reporter)
         for setting in ("data", "val_data"):
-            values[setting] = as_setting(_sources(recipe.settings, setting, given, shared, takes_any_copy=not stored))
+            values[setting] = as_setting(
+                _sources(recipe.settings, setting, given, shared, takes_any_copy=not stored or data_has_moved(stored))
+            )
     values |= {name: value for name, value in stored.items() if name in FIELDS and name not in RECIPE}
     values["precision"] = choose_precision(given.get("precision", stored.get("precision", AUTO)), probe())
     settings = Settings(**values | stand_in_values(recipe.settings, folder.path / STAND_IN))

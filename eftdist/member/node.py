@@ -13,16 +13,16 @@ from eftdist.member.description import stated_position
 from eftdist.member.recipe import StageRecipe
 from eftdist.reporter import Reporter
 from eftdist.run import pretrain
-from eftdist.run.config.overrides import Overrides, Values, merge
+from eftdist.run.config.asked import Asked
 from eftdist.run.job import make_job
 from eftdist.run.pretrain import PlannedNode
 
 
 def _run_through_coordinator(
-    given: Values, node: PlannedNode, reporter: Reporter, began: float, refills: bool
+    asked: Asked, node: PlannedNode, reporter: Reporter, began: float, refills: bool
 ) -> ExitStatus:
     """The node's ranks form a torch.distributed world of their own, on this machine alone."""
-    plan, placement = node.plan, node.placement
+    given, plan, placement = asked.values, node.plan, node.placement
     invite = hosting.find_invite(given, placement)
     if node.folder.finished() and not refills:
         reporter.note(node.folder.finished_note())
@@ -31,10 +31,10 @@ def _run_through_coordinator(
     pretrain.check_machine(node)
     under_way, position = hosting.run_under_way(invite, plan.settings), None
     if under_way:
-        inherited = hosting.settings_of_the_run(StageRecipe.of(under_way.run).settings, given, plan.settings)
+        inherited = hosting.settings_of_the_run(StageRecipe.of(under_way.run).settings, asked, plan.settings)
         position = stated_position(under_way)
-        values = merge(pretrain.with_invite_defaults(given), inherited) | {"out": plan.settings.out}
-        plan = pretrain.plan_run(Overrides(values), plan.machine, placement, Reporter())
+        asked = pretrain.with_invite_defaults(asked).with_values(inherited | {"out": plan.settings.out})
+        plan = pretrain.plan_run(asked, plan.machine, placement, Reporter())
     job = make_job(plan.settings, plan.machine, plan.model, reporter, position)
     with hosting.hosting(job.settings, invite, placement, reporter):
         job = replace(job, settings=hosting.with_own_folder(job.settings, given, invite, reporter))
@@ -47,10 +47,10 @@ def _run_through_coordinator(
         return run_node(pretrain.make_launch(job, plan, alone, began, application), reporter)
 
 
-def run_stage(overrides: Overrides, reporter: Reporter, began: float, *, refills: bool = False) -> ExitStatus:
+def run_stage(asked: Asked, reporter: Reporter, began: float, *, refills: bool = False) -> ExitStatus:
     """With `refills`, a node that has finished goes to its coordinator all the same."""
     with processes.on_pause_signals(pretrain.interrupt):
-        node = pretrain.plan_node(overrides, reporter, began)
+        node = pretrain.plan_node(asked, reporter, began)
         if node.uses_coordinator:
-            return _run_through_coordinator(overrides.values, node, reporter, began, refills)
+            return _run_through_coordinator(asked, node, reporter, began, refills)
         return pretrain.run_without_coordinator(node, reporter, began)

@@ -8,8 +8,9 @@ import msgspec
 
 from eftdist.errors import BadInput, gist
 from eftdist.rounds.net.protocol import StageName
-from eftdist.run.checkpoint.format import saved_steps
+from eftdist.run.checkpoint.format import newest_manifest, saved_steps
 from eftdist.run.checkpoint.run_folder import RunFolder
+from eftdist.run.config.identity import Identity, differences
 from eftdist.storage import sync, write_bytes
 
 STAND_IN = "from-the-run"
@@ -33,6 +34,15 @@ class NodeFolder(RunFolder):
             return msgspec.json.decode((self.path / _PLACE).read_bytes(), type=Place)
         except msgspec.DecodeError as error:
             raise BadInput(f"{self.path / _PLACE} is damaged: {gist(error)}. Join with another --out.") from error
+
+    def check_holds_a_node(self, kept: Identity) -> None:
+        """A folder from before projects had names is known only by its checkpoints. Refuses one whose run was no
+        node's, or has other values than the project's for the settings that every stage keeps."""
+        if (self.path / _PLACE).exists():
+            return
+        manifest = newest_manifest(self.checkpoints)
+        if "membership" not in manifest or differences(manifest["identity"], kept):
+            raise BadInput(f"{self.path} holds a run that is no part of this project. Choose another --out.")
 
     def write_place(self, place: Place) -> None:
         write_bytes(self.path / _PLACE, msgspec.json.encode(place))

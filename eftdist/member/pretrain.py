@@ -7,17 +7,17 @@ from eftdist.launcher.rank import ExitStatus
 from eftdist.member.node import run_stage
 from eftdist.member.stages import take_part
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 
 
-def pretrain(overrides: Overrides, reporter: Reporter, began: float | None = None, follows: bool = False) -> ExitStatus:
+def pretrain(asked: Asked, reporter: Reporter, began: float | None = None, follows: bool = False) -> ExitStatus:
     """`began` is when `--time-limit` started counting."""
     began = began or time.monotonic()
-    if "invite" in overrides.values:
-        return take_part(overrides.values, reporter, began, starts=True, follows=follows)
+    if "invite" in asked.values:
+        return take_part(asked, reporter, began, starts=True, follows=follows)
     if follows:
         raise BadInput("--follow waits for a project's next stage, so it needs --invite.")
-    status = run_stage(overrides, reporter, began)
+    status = run_stage(asked, reporter, began)
     if status.code == Exit.NEXT_STAGE:
         return ExitStatus(Exit.FAILED, "The project has moved on to another stage. Go on with `eftdist join INVITE`.")
     return status

@@ -11,7 +11,7 @@ from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.protocol import SharedFile
-from eftdist.run.config.overrides import data_request, sources
+from eftdist.run.config.asked import data_request, sources
 from eftdist.run.config.settings import Settings
 from eftdist.storage import digest, file_digest
 

@@ -17,12 +17,11 @@ from eftdist.reporter import Reporter
 from eftdist.rounds.net import visitor
 from eftdist.rounds.net.invite import Invite
 from eftdist.rounds.net.visitor import Description
-from eftdist.run.config.overrides import Overrides, Values, sources
-from eftdist.run.config.settings import MAX_TIMEOUT_DAYS, RECIPE, RULE_FILE, RULE_SETTINGS
+from eftdist.run.config.asked import Asked, Values
+from eftdist.run.config.settings import JOIN, MAX_TIMEOUT_DAYS, RECIPE, RULE, RULE_FILE, SOURCE, names_where
 from eftdist.run.job import default_out
 from eftdist.run.pretrain import interrupt
 
-_OWN_CADENCE = ("log_every", "save_every", "save_interval", "keep")
 _LONGEST_PAUSE = 15  # seconds between looks for a next stage
 
 
@@ -46,14 +45,13 @@ def _own_values(given: Values, folder: NodeFolder) -> Values:
     """Returns what this machine chooses. The recipe is in the folder, and so is the place of the data, unless that
     has moved."""
     stored = folder.stored_settings() or {}
-    paths = [
-        path for name in ("data", "val_data") for path in sources(stored.get(name, [])) if Path(path).is_absolute()
-    ]
-    place, is_shared = folder.place(), any(Path(path).is_relative_to(folder.path / SHARED_DATA) for path in paths)
-    has_moved = any(not any(Path("/").glob(path.lstrip("/"))) and not Path(path).exists() for path in paths)
-    takes_data = not is_shared and (has_moved or not place or place.stage.number == 1)
-    rules = [name for name in RULE_SETTINGS if RULE_FILE.fullmatch(given.get(name, ""))]
-    kept = [*_OWN_CADENCE, *rules, *("data", "val_data") * takes_data]
+    place = folder.place()
+    is_shared = any(path.is_relative_to(folder.path / SHARED_DATA) for path in join.local_paths(stored))
+    takes_data = not is_shared and (join.data_has_moved(stored) or not place or place.stage.number == 1)
+    rules = [name for name in names_where(RULE) if RULE_FILE.fullmatch(given.get(name, ""))]
+    kept = [name for name in names_where(JOIN) if name not in names_where(RULE | SOURCE)] + rules
+    if takes_data:
+        kept += ["data", "val_data"]
     return {name: x for name, x in given.items() if name in kept or name not in (*RECIPE, "share_data")}
 
 
@@ -74,8 +72,9 @@ def _wait_for_next_stage(invite: Invite, folder: NodeFolder, deadline: float, re
     return False
 
 
-def take_part(given: Values, reporter: Reporter, began: float, *, starts: bool, follows: bool = False) -> ExitStatus:
-    """With `starts`, `given` also holds the recipe of the project's first stage, as under `pretrain --invite`."""
+def take_part(asked: Asked, reporter: Reporter, began: float, *, starts: bool, follows: bool = False) -> ExitStatus:
+    """With `starts`, `asked` also holds the recipe of the project's first stage, as under `pretrain --invite`."""
+    given = asked.values
     invite = Invite.read(given["invite"])
     ask = partial(keep_asking, partial(visitor.describe, invite), given.get("join_timeout", MAX_TIMEOUT_DAYS * 86_400))
     out = given.get("out") or (default_out(given) if starts else None)
@@ -96,10 +95,10 @@ def take_part(given: Values, reporter: Reporter, began: float, *, starts: bool, 
                 reporter.note(f"{what}. This node's folder is {folder.path}.")
             elif status.code == Exit.NEXT_STAGE:
                 raise BadInput(f"{folder.path} holds none of this project's stages. Choose another --out.")
-            values = (given if starts else _own_values(given, folder)) | {"out": str(folder.path)}
+            own = asked if starts else Asked(_own_values(given, folder))
             was_finished = folder.finished()
             refills = was_finished and _coordinator_lacks_the_model(invite)
-            status = run_stage(Overrides(values), reporter, began, refills=refills)
+            status = run_stage(own.with_values({"out": str(folder.path)}), reporter, began, refills=refills)
             if status.code == Exit.NEXT_STAGE:
                 continue
             if status.code != Exit.DONE or not folder.finished():

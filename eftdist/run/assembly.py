@@ -32,8 +32,8 @@ from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.engines.base import Engine
 from eftdist.run.engines.kinds import engine_class
 from eftdist.run.job import Job
+from eftdist.run.node_plan import Plan
 from eftdist.run.peers import EveryStep, Peers
-from eftdist.run.plan.plan import Plan
 from eftdist.units import show_bit_rate
 
 

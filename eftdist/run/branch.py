@@ -2,35 +2,32 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from eftdist.data.chat_template import with_template
-from eftdist.data.stream.position import DataPosition
 from eftdist.data.tokenizer import Tokenizer, saved_tokenizer
-from eftdist.data.upgrade import read_position
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import Ending
-from eftdist.run import stand_in
-from eftdist.run.checkpoint.format import MANIFEST, newest_manifest, read_manifest, saved_steps, verify_own
+from eftdist.run.checkpoint.format import MANIFEST, read_manifest, saved_steps, verify_own
 from eftdist.run.checkpoint.resume import Checkpoint, open_checkpoint
 from eftdist.run.checkpoint.run_folder import RunFolder, stored_values
-from eftdist.run.config.identity import Identity, by_content, differences
-from eftdist.run.config.overrides import (
+from eftdist.run.config.asked import (
+    Asked,
     Values,
     as_settings,
     merge,
     refuse_code_from_files,
+    usual_eval_every,
     without_auto,
 )
+from eftdist.run.config.identity import Identity, differences
+from eftdist.run.config.paper import fine_tuning_lr
 from eftdist.run.config.schedule import LrSchedule, as_it_ends, saved_budget
-from eftdist.run.config.settings import ROUND_SETTINGS, Settings
+from eftdist.run.config.settings import KEPT, LENGTH, ROUNDS, SCHEDULE, Settings, names_where
+from eftdist.run.start import Start
 
-# The optimizer's state, or the count of rows, would mean something else under another value of these.
-KEPT = ("model", "opt", "rest_opt", "no_decay", "lr_factors", "precision", "engine", "zero_stage", "pack")
 _STEPS_TO_LOWER = 100  # whoever lowers the rate is often in a hurry, and a fall needs no warm-up
-_SCHEDULE = ("steps", "lr", "schedule", "warmup", "min_lr", "decay_steps")
 
 
 def find_parent(path: str) -> Path:
@@ -54,9 +51,14 @@ def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, 
         reporter.note(f"The branch goes on from its parent's rate, {rate:.3g}. --lr warms it up to another peak.")
     steps = wanted.steps - step
     ramp = min(warming, steps // 2) or steps // 10
-    warmup = 0 if peak == rate else ramp if peak > rate else min(ramp, _STEPS_TO_LOWER)
+    warmup = 0
+    if peak > rate:
+        warmup = ramp
+    elif peak < rate:
+        warmup = min(ramp, _STEPS_TO_LOWER)
     values = {"schedule_start": [step, rate], "lr": peak, "warmup": warmup}
-    values |= {"rest_lr": parent.rest_lr * peak / parent.lr} if parent.rest_lr else {}
+    if parent.rest_lr:
+        values["rest_lr"] = parent.rest_lr * peak / parent.lr
     floor = None if wanted.schedule == "constant" else parent.min_lr
     decay = None
     if parent.decay_steps and wanted.schedule == parent.schedule:  # it keeps its share, as far as there is room
@@ -66,8 +68,9 @@ def _new_schedule(parent: Settings, step: int, given: Values, wanted: Settings, 
     return values | {"decay_steps": decay, "min_lr": floor and min(floor, peak)}
 
 
-def branch_values(given: Values, reporter: Reporter) -> Values:
+def branch_values(asked: Asked, reporter: Reporter) -> Values:
     """Gives the parent's settings, overridden by those that were given."""
+    given = asked.values
     folder = find_parent(given["branch_from"])
     manifest = read_manifest(folder)
     stored = stored_values(manifest.get("settings"), folder) or RunFolder(folder.parent.parent).stored_settings()
@@ -79,16 +82,16 @@ def branch_values(given: Values, reporter: Reporter) -> Values:
     has_own_tokens = template and given.get("chat_template", template) != template
     if has_own_tokens or (stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists()):
         stored["tokenizer"] = str(folder)
-    given = counted_on(given, stored, manifest["step"], is_relative=False)
+    given = counted_on(asked, stored, manifest["step"], is_relative=False)
     state = saved_budget(manifest)
     ending = state.ending_now() if state else None
     return next_values(stored, manifest["step"], ending, given, str(folder), reporter) | {"branch_from": str(folder)}
 
 
-def counted_on(given: Values, parent: Values, step: int, is_relative: bool) -> Values:
+def counted_on(asked: Asked, parent: Values, step: int, is_relative: bool) -> Values:
     """A length that is relative, or that comes from a recipe, counts from the branch's own start."""
-    lengths = given.keys() & {"steps", "tokens"}
-    if not lengths or not (is_relative or lengths & set(given.get("from_recipe", ()))):
+    given = asked.values
+    if not given.keys() & names_where(LENGTH) or (asked.types_length and not is_relative):
         return given
     return merge(given, {"steps": step + as_settings(merge(parent, without_auto(given))).steps})
 
@@ -120,65 +123,60 @@ def next_values(
     parent, wanted = Settings(**stored), as_settings(merge(stored, given))
     if wanted.steps <= step:
         raise BadInput(
-            f"{parent_name} is at step {step:,}, and --steps counts from the first run's start: give more than that"
+            f"{parent_name} is at step {step:,}, and --steps counts from the first run's start. Give more steps."
         )
-    if keeps_budget or any(getattr(wanted, name) != getattr(parent, name) for name in _SCHEDULE):
+    if wanted.chat_template and not parent.chat_template and "lr" not in given:
+        given["lr"] = fine_tuning_lr(stored)
+        wanted = replace(wanted, lr=given["lr"])
+    changes_schedule = any(getattr(wanted, name) != getattr(parent, name) for name in names_where(SCHEDULE))
+    has_own_schedule = keeps_budget or changes_schedule
+    if has_own_schedule:
         stored |= _new_schedule(parent, step, given, wanted, reporter)
-    replaced: tuple[str, ...] = ()
-    if wanted.exchange != parent.exchange:  # Muon's lead belongs to its β, and the others' to the exchange
-        replaced += ROUND_SETTINGS if parent.opt == "muon" else ("lead", *ROUND_SETTINGS)
-    replaced += ("sync_every", "follow_link") if given.keys() & {"link", "sync_every"} else ()
+
+    replaced = ["epochs"]  # the settings that the branch does not inherit
+    if wanted.exchange != parent.exchange:
+        replaced += names_where(ROUNDS)
+        if parent.opt != "muon":  # Muon's lead belongs to its β. The other optimizers' default follows --exchange
+            replaced.append("lead")
+    if given.keys() & {"link", "sync_every"}:
+        replaced += ["sync_every", "follow_link"]
     if wanted.data != parent.data:
-        replaced += ("mix", "val_data")
+        replaced += ["mix", "val_data"]
         stored["may_cut_chats"] = "seq_len" in given or parent.seq_len != Settings.seq_len
     inherited = {name: value for name, value in stored.items() if name not in replaced and value is not None}
     values = merge(inherited, given)
+    if has_own_schedule and parent.eval_every and "eval_every" not in given:
+        values["eval_every"] = min(parent.eval_every, usual_eval_every(as_settings(values)))
     if wanted.schedule == "wsd" and not given.keys() & {"eval_at", "budget"}:  # so that it can be extended in its turn
         values["eval_at"] = sorted({*wanted.eval_at, LrSchedule(as_settings(values)).last_step_at_peak})
     return _stretched(values, most_steps) if keeps_budget else values
 
 
-def origin(settings: Settings) -> dict[str, Any] | None:
-    """Gives the parent's identity and position in the data. A branch's checkpoints copy them, so the parent may go."""
-    if not settings.branch_from:
-        return None
-    if kept := newest_manifest(RunFolder(Path(settings.out)).checkpoints).get("origin"):
-        return kept
-    if record := stand_in.read_record(settings.branch_from):
-        return record["origin"] | {"identity": record["origin"]["identity"] | {"precision": settings.precision}}
-    manifest = read_manifest(Path(settings.branch_from))
-    weights = by_content(settings.branch_from, f"{manifest['step']}:{manifest['files']['model.safetensors'][:16]}")
-    return {"identity": manifest["identity"], "position": position_of(manifest).as_json(), "start": weights}
-
-
-def position_of(manifest: dict[str, Any]) -> DataPosition:
-    """Gives the position in the data of a checkpoint, or of a branch's `origin`."""
-    return read_position(manifest.get("position"), manifest["identity"], manifest.get("step", 0))
-
-
 def check_kept(parent: Identity, branch: Identity) -> None:
-    ours, theirs = ({name: each.get(name) for name in KEPT if name in branch} for each in (branch, parent))
-    for name, old, new in differences(theirs, ours):
+    names = [name for name in names_where(KEPT) if name in branch]
+    changes = differences({name: parent.get(name) for name in names}, branch)
+    if changes:
+        name, old, new = changes[0]
         raise BadInput(
-            f"the optimizer's state is kept, so {name} must stay {old}, not {new}. A new run by --fork-from takes any."
+            f"a branch keeps its parent's optimizer state, so {name} must stay {old}, and cannot be {new}. "
+            "To change that setting, start a new run with --fork-from."
         )
 
 
-def check_tokenizer(settings: Settings, tokenizer: Tokenizer) -> None:
+def check_tokenizer(start: Start, name: str, tokenizer: Tokenizer) -> None:
     """A branch's tokenizer is its parent's, with any tokens that a chat template adds. Later, resuming checks it."""
-    if saved_steps(RunFolder(Path(settings.out)).checkpoints):
+    if start.has_checkpoint:
         return
-    parent = saved_tokenizer(Path(str(settings.branch_from)))
+    parent = saved_tokenizer(Path(str(start.source)))
     template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else None
     if not (tokenizer.gives_same_ids(parent) or tokenizer.gives_same_ids(with_template(parent, template))):
         raise BadInput(
-            f"a branch keeps its parent's state, so the tokenizer must stay, and cannot be {settings.tokenizer}. "
-            "--fork-from takes any."
+            f"a branch keeps its parent's state, so the tokenizer must stay, and cannot be {name}. "
+            "To change the tokenizer, start a new run with --fork-from."
         )
 
 
-def parent_checkpoint(settings: Settings, verifies: bool) -> Checkpoint:
-    folder = Path(settings.branch_from or "")
+def parent_checkpoint(folder: Path, settings: Settings, verifies: bool) -> Checkpoint:
     manifest = read_manifest(folder)
     if verifies:
         verify_own(folder, manifest)

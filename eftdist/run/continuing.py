@@ -14,21 +14,18 @@ from eftdist.models.shapes import find_model, padded_vocabulary
 from eftdist.models.side_files import GENERATION, SIDE_FILES, generation_settings, read_side_files
 from eftdist.models.spec import ModelSpec
 from eftdist.reporter import Reporter
-from eftdist.run import stand_in
 from eftdist.run.checkpoint.format import (
     MANIFEST,
     find_weights,
-    newest_manifest,
-    newest_with,
     read_manifest,
-    saved_steps,
 )
 from eftdist.run.checkpoint.run_folder import RunFolder, stored_values
+from eftdist.run.config.asked import Asked, Values, prepared_folder, read_config
 from eftdist.run.config.identity import Identity, by_content
-from eftdist.run.config.overrides import Values, prepared_folder
-from eftdist.run.config.paper import TRAINED_MODEL_SHARE
+from eftdist.run.config.paper import fine_tuning_lr
 from eftdist.run.config.rule_files import rule_name
-from eftdist.run.config.settings import FIELDS, RULE_FILE, RULE_SETTINGS, Settings
+from eftdist.run.config.settings import FIELDS, RULE, RULE_FILE, Settings, names_where
+from eftdist.run.start import Start
 from eftdist.storage import digest, file_digest
 
 
@@ -62,15 +59,35 @@ def _optimizer_values(parent: Values, given: Values) -> Values:
     """Gives the parent's optimizer and all its settings, at the rate for a trained model."""
     if rule_name(given.get("opt") or parent["opt"]) != rule_name(parent["opt"]):
         return {}
-    if any(RULE_FILE.fullmatch(parent.get(name, "")) and name not in given for name in RULE_SETTINGS):
+    if any(RULE_FILE.fullmatch(parent.get(name, "")) and name not in given for name in names_where(RULE)):
         return {}  # only the command line names code to run
     left = ["schedule_start", "warmup", "decay_steps"]  # these count the parent's steps
-    left += ["min_lr"] * ("schedule" in given)
-    left += ["lead"] * (parent["opt"] != "muon")  # Muon's belongs to its β, and the others' to the exchange
+    if "schedule" in given:
+        left.append("min_lr")
+    if parent["opt"] != "muon":  # Muon's lead belongs to its β. The other optimizers' default follows --exchange
+        left.append("lead")
     names = [name for name in parent if FIELDS[name].metadata["group"] == "Optimizer" and name not in left]
-    lr = given.get("lr") or float(f"{parent['lr'] * (1 if 'fork_from' in parent else TRAINED_MODEL_SHARE):g}")
+    lr = given.get("lr") or fine_tuning_lr(parent)
     rates = {name: parent[name] * lr / parent["lr"] for name in ("min_lr", "rest_lr") if name in names}
     return {name: parent[name] for name in ("opt", *names)} | rates | {"lr": lr}
+
+
+def with_fine_tuning_defaults(asked: Asked) -> Asked:
+    """A model that eftdist did not train brings no optimizer and no rows of its own, so the recipe `finetune` gives
+    them. The rows of a prepared folder stay as they are."""
+    values = asked.values
+    if "fork_from" not in values or "branch_from" in values:
+        return asked
+    folder = _source_folder(find_source(values["fork_from"], Reporter()))
+    if run_settings(folder):
+        return asked
+    recipe = read_config("finetune")
+    context = read_mapping(folder / "config.json").get("max_position_embeddings")
+    if prepared_folder(values.get("data", "")):
+        del recipe["seq_len"]
+    elif isinstance(context, int):
+        recipe["seq_len"] = min(recipe["seq_len"], context)
+    return asked.with_recipe(recipe | {"may_cut_chats": "seq_len" in values})
 
 
 def source_values(values: Values, reporter: Reporter) -> Values:
@@ -91,71 +108,53 @@ def source_values(values: Values, reporter: Reporter) -> Values:
     return inherited | values | {"fork_from": source}
 
 
-def _checkpoints(settings: Settings) -> Path:
-    return RunFolder(Path(settings.out)).checkpoints
-
-
-def _reads_source(settings: Settings) -> bool:
-    """Once a run has a checkpoint, or a parent's, it needs the source no more."""
-    return bool(settings.fork_from) and not settings.branch_from and not saved_steps(_checkpoints(settings))
-
-
-def _checkpoint_with(settings: Settings, names: list[str]) -> Path | None:
-    """Finds the newest checkpoint in which these files are intact. A branch that has none yet uses its parent's."""
-    if settings.branch_from and not saved_steps(_checkpoints(settings)):
-        return Path(settings.branch_from)
-    return newest_with(_checkpoints(settings), names)
-
-
-def source_vocabulary(settings: Settings, tokenizer: Tokenizer) -> int:
+def source_vocabulary(start: Start, tokenizer: Tokenizer) -> int:
     """Gives the rows of the source's embedding. Only added tokens may lie past them, as one of Gemma 3's does."""
-    saved = _checkpoint_with(settings, ["config.json"])
-    config = (saved or _source_folder(str(settings.fork_from or settings.branch_from))) / "config.json"
+    saved = start.checkpoint_with(["config.json"])
+    config = (saved or _source_folder(str(start.source))) / "config.json"
     size = read_mapping(config).get("vocab_size", 0)
     if not isinstance(size, int) or any(token not in tokenizer.added_tokens for token in range(size, tokenizer.size)):
         raise BadInput(f"{config} has a vocabulary of {size}, and the tokenizer needs {tokenizer.size:,}")
     return size
 
 
-def grown_vocabulary(settings: Settings, size: int, corpus: Corpus, reporter: Reporter) -> int:
+def grown_vocabulary(settings: Settings, start: Start, size: int, corpus: Corpus, reporter: Reporter) -> int:
     """The embedding and the output head grow only if the chat template or the data has a token past their end."""
     tokens = corpus.tokenizer.size
     if tokens <= size or not (settings.chat_template or corpus.largest_id >= size):
         return size
-    if not _reads_source(settings):
+    if not start.reads_trained_model:
         raise BadInput(f"the data or --chat-template has tokens past this model's {size:,}. --fork-from can add them.")
     reporter.note(f"The embedding and the output head grow from {size:,} rows to {padded_vocabulary(tokens):,}.")
     return padded_vocabulary(tokens)
 
 
-def with_weights(settings: Settings, planned: ModelSpec, reporter: Reporter) -> Settings:
+def with_downloaded_weights(settings: Settings, reporter: Reporter) -> Settings:
     """Downloads the weights of a hub id. config.yaml then records their folder, and with it the hub's revision."""
-    if settings.fork_from and not Path(settings.fork_from).is_absolute():
-        reporter.note(f"Fetching the weights of {settings.fork_from} into the hub's cache.")
-        settings = replace(settings, fork_from=str(_source_folder(settings.fork_from, hub.WHOLE)))
-    if not _reads_source(settings) or stand_in.read_record(str(settings.fork_from)):  # a node that joins has no weights
+    if not settings.fork_from or Path(settings.fork_from).is_absolute():
         return settings
-    if (shape := planned.stored_shape(Path(str(settings.fork_from)))) != planned.shape:
-        reporter.note("The source has an output head of its own, though its config ties it. The two stay separate.")
-        return replace(settings, model=find_model(shape))
-    return settings
+    reporter.note(f"Fetching the weights of {settings.fork_from} into the hub's cache.")
+    return replace(settings, fork_from=str(_source_folder(settings.fork_from, hub.WHOLE)))
 
 
-def start_entry(settings: Settings, model: ModelSpec) -> Identity:
-    """Fingerprints the weights that the run starts from."""
-    if not _reads_source(settings):
-        start = newest_manifest(_checkpoints(settings)).get("identity", {}).get("start")
-        return {"start": start} if start else {}
-    if record := stand_in.read_record(str(settings.fork_from)):
-        return {"start": record["start"]}
-    source = Path(str(settings.fork_from))
-    model.check_weights(source)
-    hashes = [file_digest(path) for path in sorted(source.glob("model*.safetensors"))]
-    return {"start": by_content(str(source), digest(hashes))}
+def with_stored_shape(settings: Settings, weights: Path, planned: ModelSpec, reporter: Reporter) -> Settings:
+    shape = planned.stored_shape(weights)
+    if shape == planned.shape:
+        return settings
+    reporter.note("The source has an output head of its own, though its config ties the head. The two stay separate.")
+    return replace(settings, model=find_model(shape))
 
 
-def _from_source(settings: Settings, tokenizer: Tokenizer, reporter: Reporter) -> tuple[dict[str, bytes], TokenIds]:
-    source = Path(str(settings.fork_from))
+def weights_entry(weights: Path, model: ModelSpec) -> Identity:
+    """Checks and fingerprints the trained model that the run starts from."""
+    model.check_weights(weights)
+    hashes = [file_digest(path) for path in sorted(weights.glob("model*.safetensors"))]
+    return {"start": by_content(str(weights), digest(hashes))}
+
+
+def _from_source(
+    source: Path, settings: Settings, tokenizer: Tokenizer, reporter: Reporter
+) -> tuple[dict[str, bytes], TokenIds]:
     try:
         theirs = load_tokenizer(str(source))
     except BadInput:  # it holds weights alone, and the user has named a tokenizer
@@ -172,12 +171,14 @@ def _from_source(settings: Settings, tokenizer: Tokenizer, reporter: Reporter) -
     return files, token_ids_in(read_mapping(source / "config.json"))
 
 
-def inheritance(settings: Settings, tokenizer: Tokenizer, reporter: Reporter) -> tuple[dict[str, bytes], TokenIds]:
+def inheritance(
+    settings: Settings, start: Start, tokenizer: Tokenizer, reporter: Reporter
+) -> tuple[dict[str, bytes], TokenIds]:
     """Gives the side files and the special token ids of the run's model."""
-    if _reads_source(settings):
-        return _from_source(settings, tokenizer, reporter)
-    listed = newest_manifest(_checkpoints(settings)).get("files", ())
-    saved = _checkpoint_with(settings, ["config.json", *(name for name in SIDE_FILES if name in listed)])
+    if start.reads_trained_model:
+        return _from_source(Path(str(start.source)), settings, tokenizer, reporter)
+    listed = start.own.get("files", ())
+    saved = start.checkpoint_with(["config.json", *(name for name in SIDE_FILES if name in listed)])
     if not saved:  # the resume will say what is damaged
         return tokenizer.files(), {}
     files, kept = read_side_files(saved), saved_tokenizer(saved)

@@ -3,7 +3,6 @@
 import glob
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from eftdist.data.chat_template import ChatTemplate, with_template
 from eftdist.data.corpus import Corpus, open_corpus
@@ -17,26 +16,27 @@ from eftdist.models.side_files import is_misread, stopping_at
 from eftdist.models.spec import ModelSpec, model_spec
 from eftdist.reporter import Reporter
 from eftdist.run import branch, continuing
-from eftdist.run.checkpoint.format import newest_manifest, newest_with, saved_steps
+from eftdist.run.checkpoint.format import newest_with, saved_steps
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.identity import Identity, by_content, check_unchanged, identity_settings
-from eftdist.run.config.overrides import (
-    Overrides,
+from eftdist.run.config.asked import (
+    Asked,
     Values,
     data_draw,
     data_request,
     merge,
     prepared_folder,
+    read_config,
     refuse_code_from_files,
     without_auto,
 )
+from eftdist.run.config.identity import Identity, by_content, check_unchanged, identity_settings
 from eftdist.run.config.paper import TRAINED_MODEL_SHARE
 from eftdist.run.config.resolve import resolve
 from eftdist.run.config.rule_files import rule_name
 from eftdist.run.config.settings import AUTO, RULE_FILE, Measured, Settings
 from eftdist.run.data_identity import data_entries
 from eftdist.run.engines.kinds import ENGINES
-from eftdist.run.stand_in import read_record
+from eftdist.run.start import Start
 from eftdist.storage import file_digest
 
 
@@ -48,7 +48,7 @@ class Job:
     model: ModelSpec
     side_files: dict[str, bytes]  # the tokenizer and the like; in memory, since their source may be deleted meanwhile
     identity: Identity
-    origin: dict[str, Any] | None  # for a branch: its parent's identity, weights and position in the data
+    start: Start
 
     @property
     def folder(self) -> RunFolder:
@@ -63,8 +63,6 @@ class Job:
 
 def _from_stored(values: Values, stored: Values, folder: RunFolder, reporter: Reporter) -> Values:
     refuse_code_from_files(stored, values)
-    # A built-in recipe may have changed since the run began.
-    values = {name: value for name, value in values.items() if name not in values.get("from_recipe", ())}
     if stored["tokenizer"].startswith("/") and not Path(stored["tokenizer"]).exists():  # the source model may be gone
         stored["tokenizer"] = str(newest_with(folder.checkpoints, TOKENIZER_FILES) or stored["tokenizer"])
     values = {name: value for name, value in without_auto(values).items() if (name, value) != ("exchange", AUTO)}
@@ -92,7 +90,7 @@ def default_out(values: Values) -> str:
     for other in others if values.get("resume") else ():
         if Path((RunFolder(other).stored_settings() or {}).get("fork_from", "")).is_relative_to(source):
             return str(other)
-    opt = rule_name(values.get("opt") or continuing.run_settings(source).get("opt", Settings.opt))
+    opt = rule_name(values.get("opt") or (continuing.run_settings(source) or read_config("finetune"))["opt"])
     return str(Path("runs", f"{name}-{opt}"))
 
 
@@ -108,15 +106,17 @@ def own_settings(values: Values) -> Values | None:
     return RunFolder(Path(values.get("out") or default_out(values))).stored_settings() if values.get("resume") else None
 
 
-def configure(overrides: Overrides, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
+def configure(asked: Asked, machine: Machine, ranks: int, reporter: Reporter) -> Settings:
     """Resolves a run's settings. With `resume`, the run's own config.yaml stands in for the defaults."""
-    values = {"out": default_out(overrides.values)} | overrides.values
+    values = {"out": default_out(asked.values)} | asked.values
     folder = RunFolder(Path(values["out"]))
-    if stored := own_settings(values):
+    stored = own_settings(values)
+    if stored:
         stored["model"] = find_model(stored["model"])
-        values = _from_stored(values, stored, folder, reporter)
+        # What a built-in recipe suggests is left out, since the recipe may have changed since the run began.
+        values = _from_stored({"out": values["out"]} | asked.typed, stored, folder, reporter)
     elif "branch_from" in values:
-        values = branch.branch_values(values, reporter)
+        values = branch.branch_values(asked, reporter) | {"out": values["out"]}
     elif "fork_from" in values:
         values = continuing.source_values(values, reporter)
 
@@ -143,8 +143,9 @@ def planned_model(settings: Settings) -> ModelSpec:
         tokenizer = with_template(tokenizer, settings.chat_template)
         if settings.chat_template:
             _ = ChatTemplate(tokenizer).turn_end  # refuses a template that cannot work, before any long work
-        if settings.fork_from or (settings.branch_from and settings.chat_template):
-            vocabulary = continuing.source_vocabulary(settings, tokenizer)
+        start = Start.find(settings)
+        if start.is_fine_tuning or (start.origin and settings.chat_template):
+            vocabulary = continuing.source_vocabulary(start, tokenizer)
         else:
             vocabulary = padded_vocabulary(tokenizer.size)
     model = model_spec(settings.model, vocabulary, settings.seq_len)
@@ -158,16 +159,19 @@ def _rule_entry(opt: str) -> dict[str, str]:
     return by_content(opt, file_digest(Path(rule_file[1]))[:16] if rule_file else opt)
 
 
-def _side_files(settings: Settings, corpus: Corpus, reporter: Reporter) -> tuple[dict[str, bytes], TokenIds]:
+def _side_files(
+    settings: Settings, start: Start, corpus: Corpus, reporter: Reporter
+) -> tuple[dict[str, bytes], TokenIds]:
     """Gives the files that are saved beside the weights, and the special token ids for config.json."""
     tokenizer = corpus.tokenizer
-    if settings.fork_from:
-        files, token_ids = continuing.inheritance(settings, tokenizer, reporter)
+    if start.is_fine_tuning:
+        files, token_ids = continuing.inheritance(settings, start, tokenizer, reporter)
     else:  # the tokenizer's limit on length was that of another model
         kept = {name: value for name, value in tokenizer.settings.items() if name != "model_max_length"}
         files, token_ids = replace(tokenizer, settings=kept).files(), {}
-    if start := tokenizer.start_token or tokenizer.settings.get("bos_token"):
-        token_ids = {"bos_token_id": tokenizer.pipeline.token_to_id(start)} | token_ids
+    start_token = tokenizer.start_token or tokenizer.settings.get("bos_token")
+    if start_token:
+        token_ids = {"bos_token_id": tokenizer.pipeline.token_to_id(start_token)} | token_ids
     chats = settings.chat_template or corpus.has_chats
     ends = [tokenizer.end, *(ChatTemplate(tokenizer).stop_tokens if chats else ())]
     files = stopping_at(files, token_ids.get("eos_token_id", tokenizer.end), ends)
@@ -184,46 +188,40 @@ def _describe_model(model: ModelSpec, reporter: Reporter) -> None:
         reporter.note("The model's dropout is off, so that the result does not depend on ranks or restarts.")
 
 
-def _own_position(settings: Settings) -> DataPosition | None:
-    """Gives the position of the run's newest checkpoint or, for a node that has just joined, the project's."""
-    manifest = newest_manifest(RunFolder(Path(settings.out)).checkpoints)
-    if manifest:
-        return branch.position_of(manifest)
-    stated = (read_record(settings.tokenizer) or {}).get("position")
-    return DataPosition.from_json(stated) if stated else None
-
-
 def make_job(
     settings: Settings, machine: Machine, planned: ModelSpec, reporter: Reporter, position: DataPosition | None = None
 ) -> Job:
     """`position` is that of a project under way, for a node that has no checkpoint of its own."""
     _describe_model(planned, reporter)
-    settings, origin = continuing.with_weights(settings, planned, reporter), branch.origin(settings)
-    identity = identity_settings(settings)
-    identity |= {"start": origin["start"]} if origin else continuing.start_entry(settings, planned)
-    if origin:  # before the long work
-        branch.check_kept(origin["identity"], identity)
-    own = _own_position(settings) or position
-    parent = branch.position_of(origin) if origin else None
-    corpus = open_corpus(data_request(settings), data_draw(settings), reporter, own, parent)
+    settings = continuing.with_downloaded_weights(settings, reporter)
+    start = Start.find(settings)
+    first_weights = start.known_weights()
+    if start.reads_trained_model and start.weights:
+        settings = continuing.with_stored_shape(settings, start.weights, planned, reporter)
+        first_weights = continuing.weights_entry(start.weights, planned)
+    identity = identity_settings(settings) | first_weights
+    if start.origin:  # before the long work
+        branch.check_kept(start.origin["identity"], identity)
+    own = start.position or position
+    corpus = open_corpus(data_request(settings), data_draw(settings), reporter, own, start.parent_position)
     tokenizer = corpus.tokenizer
     identity |= {"rule": _rule_entry(settings.opt), "tokenizer": by_content(settings.tokenizer, tokenizer.identity())}
     if settings.rest_opt and RULE_FILE.fullmatch(settings.rest_opt):
         identity["rest_rule"] = _rule_entry(settings.rest_opt)
     identity |= data_entries(corpus)
-    if origin:
-        branch.check_tokenizer(settings, tokenizer)
+    if start.origin:
+        branch.check_tokenizer(start, settings.tokenizer, tokenizer)
     settings = replace(settings, commits=corpus.opened.commits or None)
-    side_files, token_ids = _side_files(settings, corpus, reporter)
-    vocabulary = continuing.grown_vocabulary(settings, planned.vocabulary, corpus, reporter)
+    side_files, token_ids = _side_files(settings, start, corpus, reporter)
+    vocabulary = continuing.grown_vocabulary(settings, start, planned.vocabulary, corpus, reporter)
     model = replace(
         model_spec(settings.model, vocabulary, settings.seq_len, tokenizer.end, token_ids), init=settings.init
     )
-    if not settings.fork_from:
+    if not start.is_fine_tuning:
         declare_context(model.config, settings.seq_len)
     if model_type(model.shape) != "llama" and is_misread(side_files, model.config):
         reporter.warn(
             f"beside a {model_type(model.shape)} model, AutoTokenizer takes any tokenizer for that family's own. Open "
             "this run's with PreTrainedTokenizerFast.from_pretrained, or train with the family's --tokenizer."
         )
-    return Job(settings, machine, corpus, model, side_files, identity, origin)
+    return Job(settings, machine, corpus, model, side_files, identity, start)

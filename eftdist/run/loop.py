@@ -24,6 +24,7 @@ from eftdist.run.feed import Feed
 from eftdist.run.peers import Peers
 from eftdist.run.recorder import Recorder
 from eftdist.run.samples import write_samples
+from eftdist.run.start import Start
 from eftdist.run.waiting import StepOutcome, follow
 from eftdist.units import parse_duration
 
@@ -74,7 +75,7 @@ class Trainer:
     peers: Peers
     batcher: Batcher
     feed: Feed
-    origin: dict[str, Any] | None  # of a branch, for its checkpoints to keep
+    start: Start
     recorder: Recorder
     saver: Saver
     outcome: StepOutcome  # of the last step
@@ -95,7 +96,7 @@ class Trainer:
         if self.take_new_weights() and self.step < self.last_step:
             self.save_if_due(requested=True, leaves=False)  # so that this node's folder alone is enough to go on
         self.report_data_place()
-        if self.settings.fork_from and not self.step:  # what the trained weights are worth, to compare with
+        if self.start.is_fine_tuning and not self.step:  # what the trained weights are worth, to compare with
             self.recorder.add_validation(0, self.validate())
 
     def follow(self, events: Iterator[Event]) -> StepOutcome:
@@ -237,8 +238,8 @@ class Trainer:
             self._save(step, training_goes_on=not leaves)
 
     def _save(self, step: int, *, training_goes_on: bool) -> None:
-        notes = self.peers.checkpoint_notes() | {"position": self.feed.position(step).as_json(), "origin": self.origin}
-        notes |= self.schedule.checkpoint_notes()
+        notes = {"position": self.feed.position(step).as_json(), "origin": self.start.origin}
+        notes |= self.peers.checkpoint_notes() | self.schedule.checkpoint_notes()
         self.saver.write_shard(step, partial(rank_state, self.engine, self.peers))
         with self.peers.showing_result():
             saved = SavedStep(step, self.recorder.progress(), notes)

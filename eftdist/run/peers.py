@@ -15,7 +15,7 @@ from eftdist.rounds.budget import Ending
 from eftdist.rounds.events import Event, Requests
 from eftdist.rounds.rounds import Rounds
 from eftdist.run.engines.base import Engine
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 
 _REBALANCE_EVERY = 10  # steps
 

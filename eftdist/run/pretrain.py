@@ -18,48 +18,52 @@ from eftdist.launcher.supervisor import run_node
 from eftdist.reporter import Reporter
 from eftdist.run.assembly import Membership
 from eftdist.run.checkpoint.run_folder import RunFolder
+from eftdist.run.config.asked import Asked, Values
 from eftdist.run.config.exchanges import EXCHANGES
-from eftdist.run.config.overrides import Overrides, Values
 from eftdist.run.config.settings import MAX_TIMEOUT_DAYS
 from eftdist.run.job import Job, configure, default_out, make_job, own_settings, planned_model
 from eftdist.run.loop import train
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates, fitting
-from eftdist.run.plan.budget import Measure, check_nodes_agree, with_budget
-from eftdist.run.plan.plan import Plan
-from eftdist.run.startup import start
+from eftdist.run.plan.budget import Measure, check_nodes_agree
+from eftdist.run.plan.length import with_length
+from eftdist.run.startup import start_trainer
 from eftdist.run.trial import measure_speed
 
 
-def with_invite_defaults(given: Values) -> Values:
+def with_invite_defaults(asked: Asked) -> Asked:
+    if "invite" not in asked.typed:
+        return asked
     # Friends' machines are off for days, and a node should still be waiting when they are back.
     defaults = {"exchange": "local", "min_nodes": 1, "resume": True, "join_timeout": MAX_TIMEOUT_DAYS * 86_400}
-    return defaults | given if "invite" in given else given
+    return asked.with_values({name: value for name, value in defaults.items() if name not in asked.values})
 
 
-def _plan(values: Values, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
+def plan_as_asked(asked: Asked, machine: hardware.Machine, placement: Placement, reporter: Reporter) -> Plan:
+    """Resolves the settings and plans this node. Until the nodes have met, it takes the others to be the same."""
     where: Values = {"nodes": placement.nodes, "node_rank": placement.node}
     where |= {"master_addr": placement.address, "master_port": placement.port}
-    settings = configure(Overrides(values | where), machine, placement.ranks, reporter)
+    settings = configure(asked.with_values(where), machine, placement.ranks, reporter)
     check_batch_fits(settings.batch_size, placement.world or placement.local_ranks + placement.nodes - 1)
     plan = Plan(settings, machine, planned_model(settings), placement.nodes, placement.ranks, placement.local_ranks)
     return fitting.fitted(replace(plan, compiled=estimates.wants_compiling(plan)))
 
 
 def plan_run(
-    overrides: Overrides,
+    asked: Asked,
     machine: hardware.Machine,
     placement: Placement,
     reporter: Reporter,
     measure: Measure | None = None,
 ) -> Plan:
-    """Resolves the settings and plans this node. Until the nodes have met, it takes the others to be the same."""
-    values = {"out": default_out(overrides.values)} | overrides.values
-    if not own_settings(values):
-        check_nodes_agree(values, placement.nodes)
-        values = with_budget(
-            values, lambda x: [_plan(x, machine, placement, Reporter())] * placement.nodes, reporter, measure=measure
-        )
-    return _plan(values, machine, placement, reporter)
+    """Settles a new run's length, and plans this node."""
+    if not own_settings(asked.values):
+        check_nodes_agree(asked.values, placement.nodes)
+
+    def make_plans(each: Asked) -> list[Plan]:
+        return [plan_as_asked(each, machine, placement, Reporter())] * placement.nodes
+
+    return plan_as_asked(with_length(asked, make_plans, reporter, measure=measure), machine, placement, reporter)
 
 
 def interrupt(number: int) -> None:
@@ -67,7 +71,7 @@ def interrupt(number: int) -> None:
 
 
 def _work(job: Job, membership: Membership | None, rank: Rank) -> Exit:
-    trainer = start(replace(job, machine=rank.machine), rank, membership)
+    trainer = start_trainer(replace(job, machine=rank.machine), rank, membership)
     return train(trainer) if trainer else Exit.DONE
 
 
@@ -99,16 +103,19 @@ class PlannedNode(NamedTuple):
         return RunFolder(Path(self.plan.settings.out))
 
 
-def plan_node(overrides: Overrides, reporter: Reporter, began: float) -> PlannedNode:
+def plan_node(asked: Asked, reporter: Reporter, began: float) -> PlannedNode:
     """Plans this node's part in a run, and checks its flags and its folder."""
-    values = with_invite_defaults(overrides.values)
+    asked = with_invite_defaults(asked)
+    asked = asked.with_values({"out": asked.values.get("out") or default_out(asked.values)})
+    values = asked.values
+    RunFolder(Path(values["out"])).check_usable(values.get("resume", False))
     speaker = Reporter() if os.environ.get("LOCAL_RANK", "0") != "0" else reporter
     machine = hardware.probe()
     placement = (member_placement if "min_nodes" in values else find_placement)(values, machine.gpus)
     machine = machine_when_idle(values, machine, placement, speaker, began)
     # Ranks that another launcher has started plan one by one, so they all keep the estimate.
     measure = partial(measure_speed, reporter=speaker) if placement.local_rank is None else None
-    plan = plan_run(Overrides(values), machine, placement, speaker, measure)
+    plan = plan_run(asked, machine, placement, speaker, measure)
     s = plan.settings
     is_local = not EXCHANGES[s.exchange].synchronous
     uses_coordinator = is_local and bool(s.invite or (placement.nodes > 1 and placement.local_rank is None))
@@ -118,9 +125,7 @@ def plan_node(overrides: Overrides, reporter: Reporter, began: float) -> Planned
         raise BadInput("--secret-file needs several --nodes, and eftdist's own launcher")
     if s.share_data and not uses_coordinator:
         raise BadInput("--share-data needs --invite")
-    node = PlannedNode(plan, placement, speaker, uses_coordinator)
-    node.folder.check_usable(s.resume)
-    return node
+    return PlannedNode(plan, placement, speaker, uses_coordinator)
 
 
 def check_machine(node: PlannedNode) -> None:

@@ -26,10 +26,10 @@ from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.diagnostics import layer_diagnostics, snapshot
 from eftdist.run.engines.base import Engine, Sent
 from eftdist.run.job import Job
+from eftdist.run.node_plan import Plan
 from eftdist.run.peers import Peers
 from eftdist.run.plan import estimates
 from eftdist.run.plan.advice import network_advice, rounds_advice
-from eftdist.run.plan.plan import Plan
 from eftdist.storage import write_json
 
 _ADVISE_AFTER = 5.0  # seconds of training

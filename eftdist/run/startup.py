@@ -6,7 +6,6 @@ import shutil
 import time
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -21,40 +20,36 @@ from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import Moment
 from eftdist.rounds.rounds import Rounds
-from eftdist.run import stand_in
 from eftdist.run.assembly import Membership, Parts, assemble
 from eftdist.run.batches import Batcher
-from eftdist.run.branch import parent_checkpoint, position_of
+from eftdist.run.branch import parent_checkpoint
 from eftdist.run.checkpoint.format import newest_manifest, read_manifest
 from eftdist.run.checkpoint.resume import Checkpoint, Wanted, checkpoint_in_shared_folder, find_checkpoint
 from eftdist.run.checkpoint.saver import Saver
 from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.config.identity import differences
 from eftdist.run.config.schedule import LrSchedule, saved_budget
-from eftdist.run.config.settings import AUTO, Measured, Settings
+from eftdist.run.config.settings import AUTO, CADENCE, Measured, Settings, names_where
 from eftdist.run.engines.kinds import engine_class
 from eftdist.run.feed import Feed
 from eftdist.run.job import Job
 from eftdist.run.loop import Trainer
+from eftdist.run.node_plan import Plan
 from eftdist.run.peers import Peers
 from eftdist.run.plan import estimates, fitting
-from eftdist.run.plan.plan import Plan
 from eftdist.run.recorder import Recorder
+from eftdist.run.start import Start, position_of
 from eftdist.run.waiting import StepOutcome
 from eftdist.storage import lock_folder
-from eftdist.units import counted, show_bytes, show_count, show_duration
-
-# They don't change the result, but they decide when the ranks talk.
-_CADENCE = ("eval_at", "eval_every", "log_every", "save_every", "stop_at", "diagnostics", "resume")
+from eftdist.units import counted, show_bytes, show_count, show_duration, show_epochs
 
 
 def _compare_nodes(job: Job, world: World) -> None:
     own = {"version": eftdist.__version__, "device": "GPU" if job.machine.gpus else "CPU", **job.identity}
-    own |= {
-        "use of --share auto": job.settings.share == AUTO,
-    }
-    own |= {} if job.settings.sync_every else {"link": job.settings.link}
-    first, *others = world.gather(own | {name: getattr(job.settings, name) for name in _CADENCE})
+    own["use of --share auto"] = job.settings.share == AUTO
+    if not job.settings.sync_every:
+        own["link"] = job.settings.link
+    first, *others = world.gather(own | {name: getattr(job.settings, name) for name in names_where(CADENCE)})
     for rank, other in enumerate(others, 1):
         if found := differences(first, other):
             details = "; ".join(f"{name} is {theirs} there and {ours} on node 0" for name, ours, theirs in found)
@@ -106,19 +101,13 @@ def start_accelerator(plan: Plan, separate_disks: bool) -> Any:
     return engine_class(s).make_accelerator(plan, separate_disks, log_with=s.tracker, project_dir=s.out)
 
 
-def _build_model(plan: Plan, accelerator: Any, saved: Checkpoint | None) -> Any:
+def _build_model(plan: Plan, accelerator: Any, start: Start, saved: Checkpoint | None) -> Any:
     s = plan.settings
-    source = saved.folder if saved else Path(s.fork_from) if s.fork_from and not _lacks_first_weights(s) else None
-    return plan.model.build(
-        torch.float32 if s.precision == "fp32" else torch.bfloat16, accelerator.device, s.seed, source
-    )
+    dtype = torch.float32 if s.precision == "fp32" else torch.bfloat16
+    return plan.model.build(dtype, accelerator.device, s.seed, saved.folder if saved else start.weights)
 
 
-def _lacks_first_weights(s: Settings) -> bool:
-    return bool(stand_in.read_record(s.branch_from or s.fork_from))
-
-
-def _find_start(job: Job, rank: Rank, keeper: int, is_member: bool) -> Checkpoint | None:
+def _checkpoint_to_load(job: Job, rank: Rank, keeper: int, is_member: bool) -> Checkpoint | None:
     """Returns the checkpoint to go on from: the run's own newest, or else its parent's."""
     s, world, reporter = job.settings, rank.world, rank.reporter
     bound_to_ranks, node_suffices = engine_class(s).bound_to_ranks(s), not EXCHANGES[s.exchange].synchronous
@@ -128,19 +117,20 @@ def _find_start(job: Job, rank: Rank, keeper: int, is_member: bool) -> Checkpoin
         saved = checkpoint_in_shared_folder(job.folder, s.node_rank or 0)
     if saved:
         reporter.note(f"Resuming after step {saved.step:,}.")
-    elif _lacks_first_weights(s):
-        if not is_member:
-            raise BadInput(f"{s.out} has no weights yet, so go on by `eftdist join`")
-    elif s.branch_from:
-        saved = parent_checkpoint(s, verifies=world.local_rank == 0)
-        reporter.note(f"Branching from {s.branch_from}, after step {saved.step:,}.")
+    elif job.start.weights_are_remote and not is_member:
+        raise BadInput(f"{s.out} has no weights yet. Get them from the project with `eftdist join`.")
+    elif job.start.parent:
+        saved = parent_checkpoint(job.start.parent, s, verifies=world.local_rank == 0)
+        reporter.note(f"Branching from {saved.folder}, after step {saved.step:,}.")
     if saved and not is_member:
         _warn_of_layout(s, saved, world, reporter)
     return saved
 
 
 def _reuse(epochs: float) -> str:
-    return f"{epochs:.1f} epochs" if epochs > 1 else "no row twice"
+    if epochs < 0.995:
+        return f"{show_epochs(epochs)} of an epoch, no row twice"
+    return f"{epochs:.1f} epochs"
 
 
 def _describe_exchange(s: Settings) -> str:
@@ -174,7 +164,7 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
     for (name, passes), weight in zip(epochs.items(), position.weights, strict=True):
         if len(epochs) > 1:
             reporter.note(f"{name} gives {weight / sum(position.weights):.0%} of the rows ({_reuse(passes)}).")
-        if passes > 1 and job.origin:
+        if passes > 1 and job.start.origin:
             step = job.corpus.first_repeating_step(name, s.steps)
             reporter.warn(f"{name} runs out: from step {step:,} on, its rows have been trained on before")
     if estimates.wants_compiling(plan) and not plan.compiled:
@@ -183,7 +173,7 @@ def _describe(job: Job, plan: Plan, reporter: Reporter) -> None:
 
 def _schedule(job: Job, saved: Checkpoint | None) -> LrSchedule:
     """A run that resumes goes on with its checkpoint's schedule. A branch has one of its own."""
-    if saved and str(saved.folder) != job.settings.branch_from:
+    if saved and saved.folder != job.start.parent:
         return LrSchedule(job.settings, saved_budget(read_manifest(saved.folder)))
     return LrSchedule(job.settings)
 
@@ -223,7 +213,7 @@ def _as_last_attempt_left_it(job: Job) -> Job:
     return job.with_measured(Measured(sync_every, node))
 
 
-def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer | None:
+def start_trainer(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer | None:
     """Returns None where the run has finished. `membership` is for a node that trains through a coordinator."""
     job = _as_last_attempt_left_it(job) if rank.restarted else job
     s, world, reporter = job.settings, rank.world, rank.reporter
@@ -239,9 +229,9 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
     _describe(job, plan, reporter)
     if writes:
         _warn_of_disk(job, plan, reporter)
-    saved = _find_start(job, rank, keeper, bool(membership))
+    saved = _checkpoint_to_load(job, rank, keeper, bool(membership))
     accelerator = start_accelerator(plan, separate_disks=sum(world.gather(writes)) == world.nodes)
-    model = _build_model(plan, accelerator, saved)
+    model = _build_model(plan, accelerator, job.start, saved)
     lockstep, within_documents = engine_class(s).lockstep, bool(s.document_attention)
     batcher = Batcher(world.rank, world.size, plan.micro_batch, job.machine.gpus > 0, lockstep, within_documents)
     rows = job.corpus.typical_rows(min(s.batch_size, plan.micro_batch * world.size))
@@ -249,7 +239,7 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
     parts = Parts(model, plan, world, accelerator, reporter, saved, batcher.batch(rows), schedule.state)
     peers: Peers
     if membership:
-        engine, peers, new_weights = membership.join(job, rank, parts, bool(saved) or not _lacks_first_weights(s))
+        engine, peers, new_weights = membership.join(job, rank, parts, bool(saved) or not job.start.weights_are_remote)
     else:
         (engine, peers), new_weights = assemble(parts), None
     if isinstance(peers, Rounds):
@@ -277,7 +267,7 @@ def start(job: Job, rank: Rank, membership: Membership | None = None) -> Trainer
         peers,
         batcher,
         feed,
-        job.origin,
+        job.start,
         Recorder(job, plan, schedule, engine, peers, accelerator, reporter, writes, step, progress),
         Saver(s, schedule, job.identity, world, write_model),
         outcome=StepOutcome(new_weights=new_weights),

@@ -24,8 +24,8 @@ from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates, fitting, speed
-from eftdist.run.plan.plan import Plan
 from eftdist.run.startup import start_accelerator
 from eftdist.units import show_count
 

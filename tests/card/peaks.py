@@ -16,12 +16,12 @@ from eftdist.models.architectures import empty_model
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.reporter import Reporter
 from eftdist.run.assembly import Parts, assemble, rank_state
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.settings import parse
 from eftdist.run.job import configure, planned_model
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates
 from eftdist.run.plan.fitting import fitted
-from eftdist.run.plan.plan import Plan
 from eftdist.tensor_files import save_tensors
 from tests.card import stand_in
 from tests.harness import on_ranks
@@ -39,7 +39,7 @@ ALONE = SimpleNamespace(rank=0, size=1, nodes=1, ranks_per_node=1, start_sum=lam
 
 def plan_for(values, gpu):
     machine = hardware.machine_with(gpu)
-    settings = configure(Overrides.read(None, parse(RUN | values)), machine, 1, Reporter())
+    settings = configure(Asked.read(None, parse(RUN | values)), machine, 1, Reporter())
     return fitted(Plan(settings, machine, planned_model(settings), 1, 1, 1))
 
 

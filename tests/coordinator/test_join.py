@@ -52,7 +52,7 @@ def test_code_and_paths_are_refused_and_nothing_is_written(join, tmp_path, sent,
 
 
 def test_settings_that_belong_to_a_machine_are_not_taken_and_a_hub_corpus_comes_by_its_name(join, tmp_path):
-    paths = dict.fromkeys(("out", "cache_dir", "offload_dir", "val_data", "tokenizer", "fork_from"), "private")
+    paths = dict.fromkeys(("out", "cache_dir", "offload_dir", "tokenizer", "fork_from"), "private")
     folder = join(data=["HuggingFaceFW/fineweb-edu"], tracker="wandb", **paths)
     assert folder.path == tmp_path / "runs/llama-9m-eftom"
     assert "private" not in folder.config.read_text() and "wandb" not in folder.config.read_text()

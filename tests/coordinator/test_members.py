@@ -178,13 +178,13 @@ def test_a_node_that_keeps_failing_is_dropped_and_named(cli, homes):
 
 @pytest.mark.slow
 def test_past_three_nodes_the_mean_goes_down_and_all_end_alike(cli, homes):
-    run = Numbered(homes, "--nodes 4 --steps 60")
+    run = Numbered(homes, "--nodes 4 --steps 60 --eval-rows 64")
     run.coordinate("--out hub")
     for command in [run.node(node) for node in range(4)]:
         assert "dropped" not in command.wait()
     assert len({cli.weights(f"home{node}") for node in range(4)}) == 1
     assert len(Ledger(cli.folder / "hub").read("turns", Turn)[5].parts) == 2, "two messages for four nodes"
-    cli(f"{LOCAL} --steps 60 --nproc 4 --out exact")
+    cli(f"{LOCAL} --steps 60 --eval-rows 64 --nproc 4 --out exact")
     assert cli.summary("home0")["val_loss"] == pytest.approx(cli.summary("exact")["val_loss"], abs=0.05)
 
 

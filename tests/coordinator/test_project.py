@@ -7,7 +7,10 @@ import signal
 import pytest
 import yaml
 
-from tests.coordinator.conftest import HOMES, pause, send
+from eftdist.run.checkpoint.format import newest_manifest
+from tests.coordinator.conftest import HOMES, RUN, pause, send
+from tests.data.helpers import jsonl
+from tests.harness import FIXTURES, free_port
 
 
 def owner(homes, line, expect=0):
@@ -84,7 +87,7 @@ def test_a_change_is_checked_first_and_a_box_that_was_off_moves_on_with_its_old_
     (cli.folder / "empty.jsonl").write_text("{}")
     for flags, why in [
         ("--opt adamw --steps 80", "--opt must stay eftom"),
-        ("--lr 0.001", "give more than that"),
+        ("--lr 0.001", "Give more steps"),
         ("--steps 80 --tokenizer t5", "keeps its --tokenizer"),
         ("--steps 80 --from-step 5", "keeps no weights from step 5"),
         ("--steps 80 --data empty.jsonl", "empty.jsonl"),
@@ -200,3 +203,63 @@ def test_a_budget_ends_all_boxes_at_one_step_and_the_next_stage_can_have_its_own
     assert "ends in 1 s" in owner(homes, "change --budget 1s")
     until_done(homes, second, 2)
     assert homes.status()["step"] > status["step"]
+
+
+def source_names(cli, home):
+    position = newest_manifest(cli.folder / f"home{home}/checkpoints")["position"]
+    return [source["name"] for source in position["sources"][: len(position["weights"])]]
+
+
+def test_the_boxes_train_on_the_data_that_a_stage_states_and_in_its_order(cli, homes):
+    for name in ("old", "new"):
+        (cli.folder / f"{name}.jsonl").write_text(jsonl(f"{name} {number}" for number in range(200)))
+        cli(f"prepare --config micro.yaml --data {name}.jsonl --steps 100 --out {name}")
+    homes.coordinate()
+    homes.pretrain(0, "--data old --share-data").wait()
+    for flags, names in [
+        ("--data new", ["new"]),
+        ("--data old --data new --mix 3,1", ["old", "new"]),
+        ("--data new --data old --mix 3,1", ["new", "old"]),
+    ]:
+        owner(homes, f"change {flags} --share-data --steps +8")
+        homes.join(0).wait()
+        assert source_names(cli, 0) == names
+
+
+def test_a_chat_stage_makes_four_passes_at_a_tenth_of_the_rate_and_says_so(cli, homes):
+    chats = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}."}] for n in range(40)]
+    (cli.folder / "chats.jsonl").write_text(jsonl({"messages": chat} for chat in chats))
+    homes.coordinate()
+    homes.pretrain(0, "--pack --seq-len 64").wait()
+    shown = " ".join(owner(homes, "change --config chat --data chats.jsonl --share-data").split())
+    assert "--lr 0.01 0.001" in shown and "epochs in the stage 4" in shown
+    homes.join(0).wait()
+    assert list(cli.summary("home0")["epochs"].values()) == [4]
+    assert max(line["lr"] for line in cli.metrics("home0")) == pytest.approx(0.001, rel=0.05)
+    owner(homes, "change --epochs 2")
+    homes.join(0).wait()
+    assert list(cli.summary("home0")["epochs"].values()) == [pytest.approx(6, abs=0.2)]
+
+
+def test_a_project_from_before_names_never_takes_over_an_unrelated_runs_folder(cli):
+    shutil.copytree(FIXTURES / "format-3/friends", cli.folder, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-1/tokens", cli.folder / "tokens")
+    cli.start(f"coordinate --out hub --master-port {free_port()}").until_output("Listening")
+    cli("change hub/owner --lr 0.001")
+    cli("pretrain --config micro.yaml --save-every 5 --out mine")
+    before = sorted((cli.folder / "mine").rglob("*"))
+    assert "no part of this project" in cli("join hub/invite --data tokens --out mine", expect=2)
+    assert sorted((cli.folder / "mine").rglob("*")) == before
+    cli.start("join hub/invite --data tokens --out starter").until_output("Moved on to stage 2")
+
+
+def test_an_anonymous_member_is_in_no_card_even_after_a_new_invite(cli, homes):
+    homes.coordinate()
+    for name in ("Ann", "Bob"):
+        owner(homes, f"invite {name} --out {name}.invite")
+    first = homes.start(0, f"{RUN} --invite Ann.invite --out home0 --nodes 2")
+    homes.start(1, "join Bob.invite --out home1 --anonymous").wait(), first.wait()
+    owner(homes, "revoke Bob"), owner(homes, "invite Bob --out again.invite")
+    homes.start(3, "fetch hub/invite --out fetched").wait()
+    for card in (read_card(cli, 0), read_card(cli, 1), (cli.folder / "fetched/README.md").read_text()):
+        assert "| Ann |" in card and "Bob" not in card

@@ -9,11 +9,11 @@ from eftdist.launcher.hardware import Machine
 from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import Pass
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.settings import parse
 from eftdist.run.job import configure, planned_model
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates
-from eftdist.run.plan.plan import Plan
 from tests.models.zoo import ZOO, spec_of
 
 DEEP = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "num_hidden_layers": 12}
@@ -25,7 +25,7 @@ def estimate_and_peak(cli, rows, model=DEEP, **more):
     (cli.folder / "run.json").write_text(json.dumps(run))
     cli(f"pretrain --config run.json --out {rows}")
     machine = Machine(0, "CPU", 2**36, False, 1, None)
-    settings = configure(Overrides.read(None, parse(run)), machine, 1, Reporter())
+    settings = configure(Asked.read(None, parse(run)), machine, 1, Reporter())
     plan = Plan(settings, machine, planned_model(settings), 1, 1, 1, micro_batch=rows)
     return sum(estimates.memory(plan).values()), cli.metrics(str(rows))[-1]["memory_bytes"]
 

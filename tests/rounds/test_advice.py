@@ -8,8 +8,8 @@ from eftdist.launcher.hardware import machine_with
 from eftdist.models.spec import model_spec
 from eftdist.rounds.stopwatch import Stopwatch
 from eftdist.run.config.settings import Settings
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan.advice import network_advice, rounds_advice
-from eftdist.run.plan.plan import Plan
 
 
 def plan(**settings):

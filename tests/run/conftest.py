@@ -13,7 +13,7 @@ def plan(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("eftdist.processes.make_output_lossy", lambda: None)
 
     def plan(flags, expect=0):
-        assert (run(shlex.split(f"pretrain --data builtin --tokenizer t5 --dry-run --json {flags}")) or 0) == expect
+        assert (run(shlex.split(f"pretrain --tokenizer t5 --dry-run --json {flags}")) or 0) == expect
         printed = capsys.readouterr()
         return printed.err if expect else json.loads(printed.out)
 

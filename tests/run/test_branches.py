@@ -10,8 +10,6 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from eftdist.reporter import Reporter
-from eftdist.run.branch import next_values
 from eftdist.run.checkpoint.format import newest_manifest
 from tests.harness import FIXTURES
 
@@ -85,7 +83,7 @@ def test_a_checkpoint_of_format_1_can_be_branched_from(cli):
 def test_a_mixture_gives_each_sources_epochs_and_loss_on_any_ranks(cli):
     line = f"{TINY} --data builtin --data short.txt --mix 3,1 --steps 60 --pack --document-attention --resume"
     output = cli(f"{line} --out one")
-    assert "builtin gives 75% of the rows (no row twice)" in output and "short.txt gives 25% of the rows (1." in output
+    assert "builtin gives 75% of the rows (0." in output and "short.txt gives 25% of the rows (1." in output
     last = cli.metrics("one")[-1]
     builtin, short = last["val_loss_by_source"].values()
     assert builtin != short and last["val_loss"] == pytest.approx(0.75 * builtin + 0.25 * short)
@@ -139,20 +137,9 @@ def test_from_a_script_with_no_main_guard(cli):
     assert "Done. The model is in" in output and "steps [2, 4] model" in output and "Did you mean 'steps'?" in output
 
 
-def test_a_branch_with_longer_rows_goes_on_past_its_parents_text(cli):
+def test_a_branch_may_have_longer_rows(cli):
     cli("pretrain --config micro.yaml --pack --steps 10 --out parent")
     cli("pretrain --branch-from parent --seq-len 32 --steps 15 --out longer")
-    [before], [after] = (
-        newest_manifest(cli.folder / run / "checkpoints")["position"]["trails"] for run in ("parent", "longer")
-    )
-    assert (
-        before["fresh"] == 10 * 4 and [end for end, _ in after["windows"]] == [20, 20 + 5 * 4] and after["fresh"] == 40
-    )
+    [source] = newest_manifest(cli.folder / "longer/checkpoints")["position"]["sources"]
+    assert source["taken"] == 5 * 4 and source["earlier_epochs"] == cli.summary("parent")["epochs"]["builtin"]
     assert cli.summary("longer")["tokens"] == 10 * 4 * 16 + 5 * 4 * 32
-
-
-def test_a_longer_branch_keeps_its_parents_share_of_decay():
-    parent = {"steps": 100, "warmup": 2, "lr": 0.01, "schedule": "wsd", "decay_steps": 50}
-    assert next_values(parent, 50, None, {"steps": 200}, "parent", Reporter())["decay_steps"] == 100
-    assert next_values(parent, 20, None, {"lr": 0.005}, "parent", Reporter())["decay_steps"] == 50
-    assert next_values(parent, 70, None, {"steps": 110}, "parent", Reporter())["decay_steps"] == 40

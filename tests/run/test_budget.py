@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from eftdist.rounds.budget import Budget, BudgetClock, Ending, Moment
 from eftdist.run.checkpoint.format import newest_manifest, saved_steps
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.schedule import LrSchedule, as_it_ends, saved_budget
 from eftdist.run.config.settings import Settings
 
@@ -134,4 +134,4 @@ def test_nodes_with_no_invite_must_be_given_one_plan(cli):
 
 def test_another_runs_config_brings_its_budget_and_not_its_deadline(tmp_path):
     (config := tmp_path / "config.yaml").write_text("{budget: 60s, deadline: [1000, 30], ending: [50, 25]}")
-    assert Overrides.read(str(config), {}).values == {"budget": 60}
+    assert Asked.read(str(config), {}).values == {"budget": 60}

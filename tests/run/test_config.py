@@ -10,19 +10,19 @@ from eftdist.models.shapes import find_model
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.overrides import Overrides, read_config
+from eftdist.run.config.asked import Asked, read_config
 from eftdist.run.config.paper import published
 from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import parse
 from eftdist.run.job import configure, default_out
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates, fitting
-from eftdist.run.plan.plan import Plan
 
 CARD = Machine(1, "RTX 4090", 24 * 10**9, True, 8, None)
 
 
 def settle(config=None, machine=CARD, several=False, **flags):
-    return configure(Overrides.read(config, parse(flags)), machine, 2 if several else 1, Reporter())
+    return configure(Asked.read(config, parse(flags)), machine, 2 if several else 1, Reporter())
 
 
 @pytest.mark.parametrize(
@@ -188,21 +188,21 @@ def test_nodes_are_read_from_slurm(monkeypatch):
 
 @pytest.mark.parametrize(("gpus", "nodes", "rows"), [(1, 1, 32), (8, 1, 128), (1, 3, 96), (2, 3, 96), (0, 1, 4)])
 def test_the_modern_recipe_sizes_its_batch_alike_on_every_node(gpus, nodes, rows):
-    overrides = Overrides.read("modern", parse({"nodes": nodes, "tokens": rows * 2048 * 1000}))
-    settings = configure(overrides, replace(CARD, gpus=gpus), max(gpus, 1) * nodes, Reporter())
+    asked = Asked.read("modern", parse({"nodes": nodes, "tokens": rows * 2048 * 1000}))
+    settings = configure(asked, replace(CARD, gpus=gpus), max(gpus, 1) * nodes, Reporter())
     assert (settings.batch_size, settings.steps, settings.opt, settings.pack) == (rows, 1000, "muon", True)
     assert LrSchedule(settings).rate(settings.eval_at[0]) == pytest.approx(settings.lr)
     assert LrSchedule(settings).rate(settings.eval_at[0] + 1) < 0.999 * settings.lr
 
 
 def test_a_recipes_tokenizer_yields_to_a_trained_models():
-    assert "tokenizer" not in Overrides.read("modern", {"fork_from": "base"}).values
+    assert "tokenizer" not in Asked.read("modern", {"fork_from": "base"}).values
 
 
 def test_a_fork_is_named_after_its_source_unless_an_earlier_release_began_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in ("runs/base", "runs/base/model", "runs/base/checkpoints/step-00000005"):
-        assert default_out({"fork_from": str(tmp_path / source), "resume": True}) == "runs/base-eftom"
+        assert default_out({"fork_from": str(tmp_path / source), "resume": True}) == "runs/base-adamw"
     earlier = RunFolder(tmp_path / "runs/llama-60m-eftom")
     earlier.path.mkdir(parents=True)
     earlier.write_settings(replace(settle(), fork_from=str(tmp_path / "runs/base/model")))

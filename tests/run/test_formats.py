@@ -93,7 +93,7 @@ def test_a_run_of_format_4_whose_cache_is_gone_keeps_its_state_and_goes_on_by_to
     assert "some rows may come again" not in cli("pretrain --out run --resume")
     ours, theirs = cli.losses("run"), cli.losses("undisturbed")
     assert ours[:11] == theirs[:11] and [step for step, _, _ in ours] == list(range(1, 21))
-    assert ours[11][1] == pytest.approx(theirs[11][1], abs=0.5) and ours[11][1] < ours[0][1] - 1
+    assert ours[11][1] == pytest.approx(theirs[11][1], abs=0.2) and ours[11][1] < ours[0][1] - 0.5
 
 
 @pytest.mark.parametrize(("folder", "run"), [("text-tokens", "undisturbed"), ("chat-tokens", "on-chats")])

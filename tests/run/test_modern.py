@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from eftdist.launcher.hardware import machine_with
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.settings import parse
 from eftdist.run.job import configure, planned_model
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 from tests.harness import FIXTURES, assert_same_curve
 
 TINY = "--data builtin --tokenizer bytes --seq-len 32 --batch-size 4 --eval-rows 4 --log-every 1 --steps 12"
@@ -22,7 +22,7 @@ TINY = "--data builtin --tokenizer bytes --seq-len 32 --batch-size 4 --eval-rows
 
 def settle(**flags):
     flags = parse({"tokenizer": "t5", "steps": 1000} | flags)
-    return configure(Overrides.read("modern", flags), machine_with("rtx4090"), 1, Reporter())
+    return configure(Asked.read("modern", flags), machine_with("rtx4090"), 1, Reporter())
 
 
 @pytest.mark.parametrize("size", ["20m", "60m", "130m", "350m", "1b", "3b", "7b"])

@@ -15,7 +15,7 @@ from eftdist.member.description import shared_settings
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.export import export
-from eftdist.run.config.overrides import Overrides, data_settings, read_config
+from eftdist.run.config.asked import Asked, data_settings, read_config
 from eftdist.run.config.settings import FIELDS, parse
 from eftdist.run.job import configure, make_job, planned_model
 from eftdist.tools.inference.losses import evaluate
@@ -30,7 +30,7 @@ MICRO = "pretrain --config micro.yaml"
 
 
 def settings_of(**flags):
-    return configure(Overrides.read(None, parse(flags)), probe(), 1, Reporter())
+    return configure(Asked.read(None, parse(flags)), probe(), 1, Reporter())
 
 
 def job_of(**flags):
@@ -94,7 +94,7 @@ def test_a_finished_run_branches_into_chats_and_its_model_says_what_was_trained(
     )
     shutil.rmtree(cli.folder / "parent")
     cli("pretrain --out chat --resume")
-    assert cli.metrics("chat")[0]["lr"] > 0.005
+    assert cli.metrics("chat")[0]["lr"] > 0.0005
     model = cli.folder / "chat/model"
     tokenizer = AutoTokenizer.from_pretrained(model)
     stops = json.loads((model / "generation_config.json").read_text())["eos_token_id"]

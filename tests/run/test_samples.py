@@ -14,9 +14,9 @@ from tests.models.zoo import spec_of
 RUN = "pretrain --config tiny.yaml --steps 8 --eval-every 4"
 
 
-def mixture_of(tokenizer, rows=12):
-    source = SimpleNamespace(store=tokenizer, validation=SimpleNamespace(count=rows))  # both have a chat_template
-    return SimpleNamespace(tokenizer=tokenizer, ingredients=[source])
+def corpus_with(tokenizer, rows=12):
+    validation = [(SimpleNamespace(rows=SimpleNamespace(count=rows)), 1.0)]
+    return SimpleNamespace(tokenizer=tokenizer, has_chats=bool(tokenizer.chat_template), validation=validation)
 
 
 def model_of(kind):
@@ -42,7 +42,7 @@ def test_cold_samples_are_each_prompts_likeliest_continuation(monkeypatch, kind,
     tokenizer, model = with_template(load_tokenizer("bytes"), template), model_of(kind)
     for param in model.parameters():
         param.data *= 5  # so that the next token depends on those before it
-    found = samples.write_samples(model, mixture_of(tokenizer), 64, 0)
+    found = samples.write_samples(model, corpus_with(tokenizer), 64, 0)
     assert len(found) == 3
     for each in found:
         ids, stops = list(each["prompt"].encode()) or [tokenizer.end], [tokenizer.end]
@@ -54,7 +54,7 @@ def test_cold_samples_are_each_prompts_likeliest_continuation(monkeypatch, kind,
 
 
 def test_samples_follow_their_seed_and_leave_the_model_and_the_random_state_alone():
-    model, mixture = model_of("llama"), mixture_of(load_tokenizer("bytes"))
+    model, mixture = model_of("llama"), corpus_with(load_tokenizer("bytes"))
     modes, state = [module.training for module in model.modules()], torch.get_rng_state()
     first, again, other = (samples.write_samples(model, mixture, 64, seed) for seed in (1, 1, 2))
     assert first == again != other

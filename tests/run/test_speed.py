@@ -12,11 +12,11 @@ from eftdist.launcher import hardware
 from eftdist.models.spec import model_spec
 from eftdist.reporter import Reporter
 from eftdist.run import trial
-from eftdist.run.config.overrides import SPARE_ROWS, Overrides
+from eftdist.run.config.asked import SPARE_ROWS, Asked
 from eftdist.run.config.settings import Settings, parse
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates, speed
 from eftdist.run.plan.budget import with_budget
-from eftdist.run.plan.plan import Plan
 from eftdist.tools.planner.dry_run import plan_nodes
 from tests.run.test_planner import under
 
@@ -79,9 +79,9 @@ def test_the_link_is_inferred_by_inverting_the_model_of_waiting(transfer, comput
 
 def budget_on_a_4090(**options):
     def make_plans(values):
-        return plan_nodes(Overrides(values), "rtx4090", Reporter())
+        return plan_nodes(Asked(values), "rtx4090", Reporter())
 
-    values = Overrides.read("modern", parse({"budget": "48h", "data": "builtin"})).values
+    values = Asked.read("modern", parse({"budget": "48h"})).values
     return with_budget(values, make_plans, Reporter(), **options)
 
 
@@ -96,7 +96,7 @@ def time_every_budget():
 
 def test_a_budget_plans_from_its_trial_steps_which_leave_no_trace(cli):
     config = yaml.safe_load((cli.folder / "micro.yaml").read_text())
-    (cli.folder / "open.json").write_text(json.dumps(config | {"steps": None}))
+    (cli.folder / "open.json").write_text(json.dumps(config | {"steps": None, "epochs": 1000}))
     line = "pretrain --config open.json --schedule constant --warmup 0 --no-compile --nproc 2 --stop-at 3"
     output = cli(f"{line} --budget 60s --out timed", before=time_every_budget)
     number, thousands = re.search(r"trained ([\d.]+)(k?) tokens/s", output).groups()

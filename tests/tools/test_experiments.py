@@ -118,7 +118,7 @@ def test_eval_and_generate(cli):
     assert scores["loss"] == pytest.approx(cli.summary("run")["val_loss"], abs=1e-5)
     cli("export run --out exported")
     (cli.folder / "other.txt").write_text("abcd\nefg\n")
-    scores = cli.scores("exported --data other.txt --no-pack")
+    scores = cli.scores("exported --data other.txt --no-pack --txt-documents line")
     assert (scores["rows"], scores["tokens"]) == (2, 7)  # five bytes and two ends are predicted
     assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * 7 / 5 / 0.693147, rel=1e-4)
     assert "--data" in cli("eval exported", expect=2)

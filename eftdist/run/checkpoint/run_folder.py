@@ -25,7 +25,7 @@ _RESOLVED = {"model", "opt", "lr", "tokenizer", "exchange", "precision", "warmup
 
 
 def stored_form(settings: Settings) -> dict[str, Any]:
-    values = {name: getattr(settings, name) for name in names_where(MATH, FREE)} | {"eval_at": [*settings.eval_at]}
+    values = {name: getattr(settings, name) for name in names_where(MATH | FREE)} | {"eval_at": [*settings.eval_at]}
     values["budget"] = settings.budget and f"{settings.budget:.0f}s"
     return {name: value for name, value in values.items() if value is not None}
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from eftdist.errors import BadInput
 from eftdist.run.config.rule_files import rule_name
-from eftdist.run.config.settings import FIELDS, MATH, RULE_SETTINGS, Settings, flag, names_where
+from eftdist.run.config.settings import FIELDS, MATH, RULE, Settings, flag, names_where
 
 Identity = dict[str, Any]
 
 
 def identity_settings(settings: Settings) -> Identity:
     values = {name: getattr(settings, name) for name in names_where(MATH)}
-    return values | {name: rule_name(values[name]) for name in RULE_SETTINGS if values[name]}
+    return values | {name: rule_name(values[name]) for name in names_where(RULE) if values[name]}
 
 
 def by_content(name: str, content: str) -> dict[str, str]:

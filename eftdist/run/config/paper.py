@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from eftdist.config_files import shipped
 from eftdist.models.shapes import Shape
@@ -11,6 +12,15 @@ from eftdist.run.config.settings import Settings
 _OWN_OPTIMIZER_LR = 1e-3
 # The default schedule ends at a tenth of its peak, so this is about where a trained model left off.
 TRAINED_MODEL_SHARE = 0.1
+
+
+def fine_tuning_lr(parent: dict[str, Any]) -> float:
+    """Gives the peak rate of a fork, or of a branch or a stage that begins to learn chats. `parent` is the stored
+    settings of the run that it goes on from. A parent that was itself fine-tuned has the lower rate already."""
+    was_fine_tuned = parent.get("fork_from") or (parent.get("chat_template") and parent.get("schedule_start"))
+    if was_fine_tuned:
+        return parent["lr"]
+    return float(f"{parent['lr'] * TRAINED_MODEL_SHARE:g}")
 
 
 def _nearest(model: str | Shape, presets: Iterable[str]) -> str:

@@ -13,12 +13,12 @@ from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
 from eftdist.rounds.arithmetic import outer_lr_with_momentum
 from eftdist.rounds.schedule import FRAGMENTS, SYNC_EVERY
+from eftdist.run.config.asked import Values, as_settings, auto_batch_size, sources, with_prepared
 from eftdist.run.config.exchanges import EXCHANGES, choose_exchange
-from eftdist.run.config.overrides import Values, as_settings, auto_batch_size, sources, with_prepared
 from eftdist.run.config.paper import default_lr
 from eftdist.run.config.rule_files import load_rule
 from eftdist.run.config.schedule import LrSchedule
-from eftdist.run.config.settings import AUTO, ROUND_SETTINGS, Recipe, Settings, flag
+from eftdist.run.config.settings import AUTO, ROUNDS, Recipe, Settings, flag, names_where
 
 
 def rule_settings(settings: Recipe, rule: Rule) -> Values:
@@ -110,7 +110,7 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
     if EXCHANGES[settings.exchange].synchronous:
         if settings.secret_file:
             raise BadInput("--secret-file needs --exchange local: the others use torch's store, which takes any caller")
-        for name in ("invite", *ROUND_SETTINGS, "min_nodes"):
+        for name in ("invite", *names_where(ROUNDS), "min_nodes"):
             if getattr(settings, name) is not None:
                 raise BadInput(f"{flag(name)} needs --exchange local")
         return settings

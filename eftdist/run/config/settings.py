@@ -6,6 +6,7 @@ This module imports no torch, so that `--help` is quick.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from enum import Flag, auto
 from typing import Any
 
 from eftdist.errors import BadInput, unknown
@@ -18,30 +19,36 @@ UNLISTED = ""  # the help of a setting that a run writes into config.yaml for it
 AUTO = "auto"
 RULE_FILE = re.compile(r"(.+\.py):(\w+)")
 _STATE_OF_FORMAT_4 = ("deadline", "ending", "reading")  # in its stored settings, and no longer settings
-RULE_SETTINGS = ("opt", "rest_opt")
-ROUND_SETTINGS = ("sync_every", "outer_lr", "outer_beta", "fragments", "follow_link")
-DATA_SETTINGS = (
-    "data",
-    "mix",
-    "val_data",
-    "text_column",
-    "tokenizer",
-    "chat_template",
-    "seq_len",
-    "pack",
-    "txt_documents",
-    "commits",
-    "may_cut_chats",
-    "cache_dir",
-    "cache_size",
-)
 
 Parser = Callable[[Any], Any]
 
-# What a change to a setting means for a run that is resumed:
-MATH = "math"  # it would be another run, so it is refused
-FREE = "free"  # it is allowed, and config.yaml keeps the new value
-CALL = "call"  # it belongs to one invocation, and config.yaml never holds it
+
+class Scope(Flag):
+    """What a setting bears on. Code that needs a group of settings asks `names_where`, and keeps no list of its own."""
+
+    # Each setting has one of these three, which says what a new value means for a run that resumes.
+    MATH = auto()  # the result would differ, so the new value is refused
+    FREE = auto()  # the new value is allowed, and config.yaml keeps it
+    CALL = auto()  # the value belongs to one command, and config.yaml never holds it
+
+    KEPT = auto()  # a branch keeps it, since the optimizer's state or the count of rows depends on it
+    FIXED = auto()  # a project keeps it too, since it only matters at the start or decides how weights are stored
+    LENGTH = auto()  # says how long a run is, in steps
+    SCHEDULE = auto()  # a branch that changes it gets a schedule of its own
+    RULE = auto()  # names an optimizer, perhaps as a file of code
+    ROUNDS = auto()  # shapes the rounds of --exchange local
+    ROWS = auto()  # is needed to make the rows, so `prepare` and `eval` take it too
+    LOSS = auto()  # changes what the loss measures, even on the same sources
+    SOURCE = auto()  # may name local files, so no other machine takes it as it is
+    CADENCE = auto()  # decides when the ranks talk, so all ranks of one world must agree
+    MEETING = auto()  # says how the nodes of one run find each other
+    JOIN = auto()  # each member chooses it for its own machine, so `join` takes it
+    COMMON = auto()  # `pretrain --help` shows it
+
+
+MATH, FREE, CALL, KEPT, FIXED, LENGTH, SCHEDULE, RULE, ROUNDS, ROWS, LOSS, SOURCE, CADENCE, MEETING, JOIN, COMMON = (
+    Scope
+)
 
 
 def _text(value: Any) -> str:
@@ -197,8 +204,8 @@ def _choice(kind: str, *names: str) -> Parser:
 
 
 def _setting(group: str) -> Callable[..., Any]:
-    def make(default: Any, parse: Parser, on_resume: str, metavar: str, help: str) -> Any:
-        metadata = {"group": group, "parse": parse, "on_resume": on_resume, "metavar": metavar, "help": help}
+    def make(default: Any, parse: Parser, scope: Scope, metavar: str, help: str) -> Any:
+        metadata = {"group": group, "parse": parse, "scope": scope, "metavar": metavar, "help": help}
         return field(default=default, metadata=metadata)
 
     return make
@@ -224,38 +231,38 @@ _main, _data, _run, _optimizer, _record, _restart, _spread, _rounds = map(
 class Recipe:
     """What all of a run's nodes share: all that decides its result, and when it validates, logs and saves."""
 
-    model: Any = _main("llama-60m", _model, MATH, "NAME|FILE", "The model to train: llama-9m, -20m, -60m, -130m, -350m, -1b, -3b, -7b, the same as qwen3-, a config.json or a hub id.")
-    opt: str = _main("eftom", _opt, MATH, "NAME", "The optimizer: eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, rowadam, adabelief, lion, muon, or FILE.py:NAME.")
-    data: Any = _main("c4", _sources, FREE, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
-    steps: int = _main(30_000, _count(1), MATH, "N", "The number of optimizer steps.")
-    budget: float | None = _main(None, _budget, MATH, "TIME", "End after this long, such as 48h: the steps and the decay follow the measured speed, up to --steps. With no --model, it picks the size too.")
-    batch_size: int = _main(16, _or_auto(_count(1, 2**20)), MATH, "ROWS|auto", "The global batch: rows in one step, over all GPUs and nodes. auto follows their number.")
-    seq_len: int = _main(256, _count(2, MAX_SEQ_LEN), MATH, "N", "The sequence length: tokens in each row of a batch.")
-    lr: float = _main(None, _positive(parse_number), MATH, "X", "The peak learning rate; by default it follows the model and the optimizer.")
-    fork_from: str | None = _main(None, _text, FREE, "PATH|ID", "Continue pretraining from the weights of a run, a checkpoint, a transformers folder or a hub id. The default --lr is then a tenth as high.")
+    model: Any = _main("llama-60m", _model, MATH | KEPT | COMMON, "NAME|FILE", "The model to train: llama-9m, -20m, -60m, -130m, -350m, -1b, -3b, -7b, the same as qwen3-, a config.json or a hub id.")
+    opt: str = _main("eftom", _opt, MATH | KEPT | RULE | JOIN | COMMON, "NAME", "The optimizer: eft, eftom, peftom, signsgd, signum, fxts, sgd, sgdm, adamw, rowadam, adabelief, lion, muon, or FILE.py:NAME.")
+    data: Any = _main("c4", _sources, FREE | ROWS | SOURCE | JOIN | COMMON, "SOURCE", "The training data: c4, builtin, a file, folder or glob, a prepared folder, or a hub id. Repeat it to mix.")
+    steps: int = _main(30_000, _count(1), MATH | LENGTH | SCHEDULE | COMMON, "N", "The number of optimizer steps.")
+    epochs: float | None = _main(None, _positive(parse_number), MATH | COMMON, "X", "Train for this many passes over the data, or end sooner by --steps, --tokens or --budget. A length that you do not give makes four passes at most.")
+    budget: float | None = _main(None, _budget, MATH | COMMON, "TIME", "End after this long, such as 48h: the steps and the decay follow the measured speed, up to --steps. With no --model, it picks the size too.")
+    batch_size: int = _main(16, _or_auto(_count(1, 2**20)), MATH | COMMON, "ROWS|auto", "The global batch: rows in one step, over all GPUs and nodes. auto follows their number.")
+    seq_len: int = _main(256, _count(2, MAX_SEQ_LEN), MATH | ROWS | LOSS | COMMON, "N", "The sequence length: tokens in each row of a batch.")
+    lr: float = _main(None, _positive(parse_number), MATH | SCHEDULE | COMMON, "X", "The peak learning rate; by default it follows the model and the optimizer.")
+    fork_from: str | None = _main(None, _text, FREE | FIXED | SOURCE | COMMON, "PATH|ID", "Fine-tune the weights of a run, a checkpoint, a transformers folder or a hub id, with defaults that suit a trained model.")
 
     # `data` and most of these are FREE, since a resumed run compares the rows' fingerprint and not their names.
-    mix: list[float] | None = _data(None, _weights, MATH, "A,B", "How often rows come from each --data, such as 3,1; equally by default.")
-    val_data: Any = _data(None, _sources, FREE, "SOURCE", "What to validate on, in place of the sources' own validation data. Repeat it for a loss on each; a --data that is named here gives its own.")
-    text_column: str = _data("text", _text, FREE, "NAME", "The column that holds the text. Chat data is found without it.")
-    tokenizer: str = _data("t5", _text, FREE, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id. With any data but C4, the default is openai-community/gpt2.")
-    chat_template: str | None = _data(None, _text, FREE, "NAME|FILE", "The template for chat data, if not the tokenizer's own: chatml, chatml-tools, llama3, gemma or a Jinja file.")
-    pack: bool = _data(False, parse_switch, MATH, "", "Fill each row with documents end to end, in place of one cut or padded document a row. It is the default with any data but C4.")
-    txt_documents: str = _data(AUTO, _choice("kind of document", AUTO, "line", "paragraph", "file"), FREE, "NAME", "What counts as a document in a .txt file: each line, each paragraph, or by default the whole file.")
-    commits: dict[str, str] | None = _data(None, _commits, FREE, "", UNLISTED)  # of each data set on the hub, as the run first read it
-    may_cut_chats: bool = _data(True, parse_switch, CALL, "", UNLISTED)  # false where nobody has chosen --seq-len
+    mix: list[float] | None = _data(None, _weights, MATH | ROWS | LOSS, "A,B", "How often rows come from each --data, such as 3,1; equally by default.")
+    val_data: Any = _data(None, _sources, FREE | ROWS | SOURCE | JOIN | COMMON, "SOURCE", "What to validate on, in place of the sources' own validation data. Repeat it for a loss on each; a --data that is named here gives its own.")
+    text_column: str = _data("text", _text, FREE | ROWS | LOSS, "NAME", "The column that holds the text. Chat data is found without it.")
+    tokenizer: str = _data("t5", _text, FREE | FIXED | ROWS | SOURCE | COMMON, "NAME|PATH", "t5, bytes, a folder, a tokenizer.json or a hub id. With any data but C4, the default is openai-community/gpt2.")
+    chat_template: str | None = _data(None, _text, FREE | ROWS | SOURCE | COMMON, "NAME|FILE", "The template for chat data, if not the tokenizer's own: chatml, chatml-tools, llama3, gemma or a Jinja file.")
+    pack: bool = _data(False, parse_switch, MATH | KEPT | ROWS, "", "Fill each row with documents end to end, in place of one cut or padded document a row. It is the default with any data but C4.")
+    txt_documents: str = _data(AUTO, _choice("kind of document", AUTO, "line", "paragraph", "file"), FREE | ROWS | LOSS, "NAME", "What counts as a document in a .txt file: each line, each paragraph, or by default the whole file.")
+    commits: dict[str, str] | None = _data(None, _commits, FREE | ROWS, "", UNLISTED)  # of each data set on the hub, as the run first read it
+    may_cut_chats: bool = _data(True, parse_switch, CALL | ROWS, "", UNLISTED)  # false where nobody has chosen --seq-len
 
-    from_recipe: Any = _run((), _items, CALL, "LIST", UNLISTED)  # the settings that a built-in recipe gave, and no flag
-    tokens: int | None = _run(None, _count(1, 2**62), CALL, "N", "Train on this many tokens, such as 7B, in place of --steps. Padding counts.")
-    shapes: str | None = _run(None, _choice("kind of shapes", "paper", "modern"), MATH, "NAME", "paper, or modern for the presets with QK-norm and with widths that are multiples of 256.")
-    init: str | None = _run(None, _choice("initialization", "paper", "scaled"), MATH, "NAME", "paper draws every matrix at 0.02. Under scaled, the first weights and Muon's default rates follow the width.")
+    tokens: int | None = _main(None, _count(1, 2**62), CALL | LENGTH | COMMON, "N", "Train on this many tokens, such as 7B, in place of --steps. Padding counts.")
+    shapes: str | None = _run(None, _choice("kind of shapes", "paper", "modern"), MATH | FIXED, "NAME", "paper, or modern for the presets with QK-norm and with widths that are multiples of 256.")
+    init: str | None = _run(None, _choice("initialization", "paper", "scaled"), MATH | FIXED, "NAME", "paper draws every matrix at 0.02. Under scaled, the first weights and Muon's default rates follow the width.")
     seed: int = _run(0, _count(0), MATH, "N", "Seeds the weights and the order of rows.")
-    document_attention: bool | None = _run(None, parse_switch, MATH, "", "With --pack, keep attention within each document.")
+    document_attention: bool | None = _run(None, parse_switch, MATH | LOSS, "", "With --pack, keep attention within each document.")
 
-    rest_opt: str | None = _optimizer(None, _opt, MATH, "NAME", "The optimizer for embeddings, the output head and norms; eftom beside muon, otherwise --opt.")
+    rest_opt: str | None = _optimizer(None, _opt, MATH | KEPT | RULE | JOIN, "NAME", "The optimizer for embeddings, the output head and norms; eftom beside muon, otherwise --opt.")
     rest_lr: float | None = _optimizer(None, _positive(parse_number), MATH, "X", "The peak learning rate of --rest-opt; --lr by default.")
-    lr_factors: dict[str, float] | None = _optimizer(None, _factors, MATH, "KIND=X,...", "Rates as multiples of --lr, such as embeddings=10,head=0.5,norms=0.5. --rest-lr wins over them.")
-    no_decay: list[str] | None = _optimizer(None, _no_decay, MATH, "LIST", "Leave these out of weight decay: norms, embeddings, head.")
+    lr_factors: dict[str, float] | None = _optimizer(None, _factors, MATH | KEPT, "KIND=X,...", "Rates as multiples of --lr, such as embeddings=10,head=0.5,norms=0.5. --rest-lr wins over them.")
+    no_decay: list[str] | None = _optimizer(None, _no_decay, MATH | KEPT, "LIST", "Leave these out of weight decay: norms, embeddings, head.")
     p1: float | None = _optimizer(None, parse_number, MATH, "X", "The finite-time optimizers step along F(x) = sign(x)·(c1·|x|^p2 + c2·|x|^(2 − p1)). p1 is 0.98 by default.")
     p2: float | None = _optimizer(None, parse_number, MATH, "X", "The power of F's first term; 0.2 by default. With --p1 2 --p2 0, F is the sign.")
     c1: float | None = _optimizer(None, parse_number, MATH, "X", "The weight of F's first term; 1 by default.")
@@ -268,31 +275,31 @@ class Recipe:
     coupled_decay: bool | None = _optimizer(None, parse_switch, MATH, "", "Add the weight decay to the gradient, as L2 regularization does.")
     polar_express: bool | None = _optimizer(None, parse_switch, MATH, "", "Give muon the coefficients of Polar Express.")
     clip: float | None = _optimizer(None, _clip, MATH, "NORM", "Clip the global gradient's norm; off by default.")
-    schedule: str = _optimizer("cosine", _choice("schedule", "cosine", "linear", "wsd", "constant"), MATH, "NAME", "The learning rate schedule: cosine, linear, wsd (warm up, hold, decay) or constant.")
-    min_lr: float | None = _optimizer(None, _not_negative, MATH, "X", "The learning rate at the last step; a tenth of --lr by default.")
-    decay_steps: int | None = _optimizer(None, _or_percent(_count(1)), MATH, "STEPS|N%", "Hold the peak learning rate, and decay only over this many last steps, or this share of those after the warm-up.")
+    schedule: str = _optimizer("cosine", _choice("schedule", "cosine", "linear", "wsd", "constant"), MATH | SCHEDULE, "NAME", "The learning rate schedule: cosine, linear, wsd (warm up, hold, decay) or constant.")
+    min_lr: float | None = _optimizer(None, _not_negative, MATH | SCHEDULE, "X", "The learning rate at the last step; a tenth of --lr by default.")
+    decay_steps: int | None = _optimizer(None, _or_percent(_count(1)), MATH | SCHEDULE, "STEPS|N%", "Hold the peak learning rate, and decay only over this many last steps, or this share of those after the warm-up.")
     schedule_start: Any = _optimizer(None, _step_and_rate, MATH, "STEP,X", UNLISTED)  # where a branch's own schedule begins
-    warmup: int = _optimizer(None, _or_percent(_count(0)), MATH, "STEPS|N%", "Steps of linear warm-up; a tenth of the steps by default.")
+    warmup: int = _optimizer(None, _or_percent(_count(0)), MATH | SCHEDULE, "STEPS|N%", "Steps of linear warm-up; a tenth of the steps by default.")
 
-    eval_at: Any = _record((5_000, 10_000, 20_000, 30_000), _marks, FREE, "STEPS", "Validate, and keep a checkpoint, at these steps.")
-    eval_every: int = _record(0, _count(0), FREE, "N", "Also validate every N steps.")
-    eval_rows: int = _record(1024, _count(1), MATH, "N", "Rows to validate on.")
-    log_every: int = _record(10, _count(1), FREE, "N", "Steps between lines of metrics.jsonl.")
-    save_every: int = _record(0, _count(0), FREE, "N", "Also save a checkpoint every N steps.")
-    save_interval: str = _record("15m", lambda value: _positive(parse_duration)(value) and str(value), FREE, "TIME", "The longest time between checkpoints.")
-    keep: int = _record(3, _count(1), FREE, "N", "How many recent checkpoints to keep, beside those of --eval-at.")
+    eval_at: Any = _record((5_000, 10_000, 20_000, 30_000), _marks, FREE | CADENCE, "STEPS", "Validate, and keep a checkpoint, at these steps.")
+    eval_every: int = _record(None, _count(0), FREE | CADENCE, "N", "Also validate every N steps, or never with 0; by default about ten times in a run, and every 3,000 steps at least.")
+    eval_rows: int = _record(1024, _count(1), MATH | LOSS, "N", "Rows to validate on.")
+    log_every: int = _record(10, _count(1), FREE | CADENCE | JOIN, "N", "Steps between lines of metrics.jsonl.")
+    save_every: int = _record(0, _count(0), FREE | CADENCE | JOIN, "N", "Also save a checkpoint every N steps.")
+    save_interval: str = _record("15m", lambda value: _positive(parse_duration)(value) and str(value), FREE | JOIN, "TIME", "The longest time between checkpoints.")
+    keep: int = _record(3, _count(1), FREE | JOIN, "N", "How many recent checkpoints to keep, beside those of --eval-at.")
 
-    branch_from: str | None = _restart(None, _text, FREE, "PATH", "Start a new run from a checkpoint's weights, optimizer state and place in the data, with other settings.")
+    branch_from: str | None = _restart(None, _text, FREE | FIXED | SOURCE | COMMON, "PATH", "Start a new run from a checkpoint's weights, optimizer state and place in the data, with other settings.")
 
-    exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote", "local"), MATH, "NAME", "How ranks share their work: auto, dense (full gradients), onebit, vote, or local for slow links.")
-    engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH, "NAME", "accelerate or deepspeed.")
-    zero_stage: int | None = _spread(None, _count(1, 3), MATH, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
+    exchange: str = _spread("auto", _choice("exchange", "auto", "dense", "onebit", "vote", "local"), MATH | FIXED, "NAME", "How ranks share their work: auto, dense (full gradients), onebit, vote, or local for slow links.")
+    engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH | KEPT, "NAME", "accelerate or deepspeed.")
+    zero_stage: int | None = _spread(None, _count(1, 3), MATH | KEPT, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
 
-    sync_every: int | None = _rounds(None, _count(1), MATH, "STEPS", "The length of a round: each weight is sent once in this many steps. By default it follows the link between machines, and is 44 on one.")
-    fragments: int = _rounds(None, _count(1, 64), MATH, "N", UNLISTED)  # the parts of the model that take turns to be sent
-    follow_link: bool | None = _rounds(None, parse_switch, FREE, "", UNLISTED)  # the run began with --link auto
-    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH, "X", "The outer optimizer's learning rate; by default it follows the number of nodes as they come and go.")
-    outer_beta: float | None = _rounds(None, _fraction, MATH, "X", "The outer optimizer's momentum; none by default.")
+    sync_every: int | None = _rounds(None, _count(1), MATH | ROUNDS, "STEPS", "The length of a round: each weight is sent once in this many steps. By default it follows the link between machines, and is 44 on one.")
+    fragments: int = _rounds(None, _count(1, 64), MATH | FIXED | ROUNDS, "N", UNLISTED)  # the parts of the model that take turns to be sent
+    follow_link: bool | None = _rounds(None, parse_switch, FREE | ROUNDS, "", UNLISTED)  # the run began with --link auto
+    outer_lr: float | None = _rounds(None, _positive(parse_number), MATH | ROUNDS, "X", "The outer optimizer's learning rate; by default it follows the number of nodes as they come and go.")
+    outer_beta: float | None = _rounds(None, _fraction, MATH | ROUNDS, "X", "The outer optimizer's momentum; none by default.")
 
     @property
     def start_step(self) -> int:
@@ -304,44 +311,44 @@ class Recipe:
 class Choices:
     """What each machine chooses for itself. None of it is ever taken from another machine."""
 
-    out: str = _main(None, _text, CALL, "DIR", "The folder for checkpoints, metrics and the final model; runs/MODEL-OPT by default.")
-    resume: bool = _main(False, parse_switch, CALL, "", "Resume the run in --out, or start it if there is none.")
+    out: str = _main(None, _text, CALL | JOIN | COMMON, "DIR", "The folder for checkpoints, metrics and the final model; runs/MODEL-OPT by default.")
+    resume: bool = _main(False, parse_switch, CALL | CADENCE | COMMON, "", "Resume the run in --out, or start it if there is none.")
 
-    cache_dir: str | None = _data(None, _text, FREE, "DIR", "Where tokenized data is cached; ~/.cache/eftdist by default.")
-    cache_size: str = _data("8GB", _cache_size, FREE, "SIZE", "The most that the cache of tokenized data may hold.")
+    cache_dir: str | None = _data(None, _text, FREE | ROWS | JOIN, "DIR", "Where tokenized data is cached; ~/.cache/eftdist by default.")
+    cache_size: str = _data("8GB", _cache_size, FREE | ROWS | JOIN, "SIZE", "The most that the cache of tokenized data may hold.")
 
-    micro_batch_size: int | None = _run(None, _count(1), FREE, "ROWS", "Rows in one forward and backward pass on one rank; by default, as many as fit.")
-    precision: str = _run(AUTO, _choice("precision", AUTO, "fp32", "bf16", "bf16-pure"), MATH, "NAME", "fp32, bf16 (with fp32 master weights), bf16-pure, or auto for bf16 where the GPU or CPU has it.")
-    activation_checkpointing: bool | None = _run(None, parse_switch, FREE, "", "Recompute each block in backward, to save memory; by default, only if the model does not fit otherwise.")
-    offload: str = _run(AUTO, _choice("offload", "auto", "none", "outer", "optimizer"), FREE, "NAME", "What to keep in host memory: none, outer (the shared weights), optimizer (its state too), or auto for the least that fits.")
-    offload_dir: str | None = _run(None, _text, FREE, "DIR", "Map the offloaded state from temporary files in this folder, for hosts with little memory.")
-    compile: bool = _run(None, parse_switch, FREE, "", "Use torch.compile on the model and the optimizer; by default, if the run is long enough to repay it.")
+    micro_batch_size: int | None = _run(None, _count(1), FREE | JOIN, "ROWS", "Rows in one forward and backward pass on one rank; by default, as many as fit.")
+    precision: str = _run(AUTO, _choice("precision", AUTO, "fp32", "bf16", "bf16-pure"), MATH | KEPT | JOIN, "NAME", "fp32, bf16 (with fp32 master weights), bf16-pure, or auto for bf16 where the GPU or CPU has it.")
+    activation_checkpointing: bool | None = _run(None, parse_switch, FREE | JOIN, "", "Recompute each block in backward, to save memory; by default, only if the model does not fit otherwise.")
+    offload: str = _run(AUTO, _choice("offload", "auto", "none", "outer", "optimizer"), FREE | JOIN, "NAME", "What to keep in host memory: none, outer (the shared weights), optimizer (its state too), or auto for the least that fits.")
+    offload_dir: str | None = _run(None, _text, FREE | JOIN, "DIR", "Map the offloaded state from temporary files in this folder, for hosts with little memory.")
+    compile: bool = _run(None, parse_switch, FREE | JOIN, "", "Use torch.compile on the model and the optimizer; by default, if the run is long enough to repay it.")
 
-    tracker: str | None = _record(None, _choice("tracker", "tensorboard", "wandb"), FREE, "NAME", "Also log to tensorboard or wandb.")
-    diagnostics: bool = _record(False, parse_switch, FREE, "", "Log each layer's norm, angular update, update and residual.")
+    tracker: str | None = _record(None, _choice("tracker", "tensorboard", "wandb"), FREE | JOIN, "NAME", "Also log to tensorboard or wandb.")
+    diagnostics: bool = _record(False, parse_switch, FREE | CADENCE, "", "Log each layer's norm, angular update, update and residual.")
 
-    reset_lost_shards: bool = _restart(False, parse_switch, CALL, "", "Resume even though some ranks' files are gone, with their momentum reset.")
-    stop_at: int | None = _restart(None, _count(1), CALL, "STEP", "Save and exit after this step; the schedule still runs to --steps.")
-    time_limit: float | None = _restart(None, _positive(parse_duration), CALL, "TIME", "Save and exit after this long, such as 4h.")
-    hours: str | None = _restart(None, _hours, CALL, "FROM-TO", "Train only during these hours of each day, by this machine's clock, such as 22:00-08:00.")
-    when_idle: bool = _restart(False, parse_switch, CALL, "", "Save and free the GPU while another program, such as a game, is busy on it, and come back afterwards.")
-    max_restarts: int = _restart(0, _count(0), CALL, "N", "Restart from the last checkpoint after a failure, up to this many times.")
+    reset_lost_shards: bool = _restart(False, parse_switch, CALL | JOIN, "", "Resume even though some ranks' files are gone, with their momentum reset.")
+    stop_at: int | None = _restart(None, _count(1), CALL | CADENCE | JOIN, "STEP", "Save and exit after this step; the schedule still runs to --steps.")
+    time_limit: float | None = _restart(None, _positive(parse_duration), CALL | JOIN, "TIME", "Save and exit after this long, such as 4h.")
+    hours: str | None = _restart(None, _hours, CALL | JOIN | COMMON, "FROM-TO", "Train only during these hours of each day, by this machine's clock, such as 22:00-08:00.")
+    when_idle: bool = _restart(False, parse_switch, CALL | JOIN, "", "Save and free the GPU while another program, such as a game, is busy on it, and come back afterwards.")
+    max_restarts: int = _restart(0, _count(0), CALL | JOIN, "N", "Restart from the last checkpoint after a failure, up to this many times.")
     rank_timeout: float = _restart(60, _timeout, CALL, "SECONDS", "How long a rank or node may be silent before it counts as lost; 5m works too.")
 
-    nproc: int | None = _spread(None, _count(1, 256), CALL, "N", "Processes (ranks) on this node; by default one for each GPU, or one with no GPU.")
-    nodes: int | None = _spread(None, _count(1, 2**16), CALL, "N", "The number of machines in the run; Slurm's count, or 1, by default.")
-    node_rank: int | None = _spread(None, _count(0), CALL, "R", "This node's number, from 0.")
-    master_addr: str | None = _spread(None, _text, CALL, "HOST", "The address of node 0, or of `eftdist coordinate`.")
-    master_port: int | None = _spread(None, _count(1, 65535), CALL, "PORT", "A free port on node 0; 29500 by default.")
-    join_timeout: float = _spread(900, _timeout, CALL, "SECONDS", "How long to wait for the other nodes; 1h works too.")
-    share: Any = _spread(None, _or_auto(_share), CALL, "X|auto", "This node's share of each batch, relative to the other nodes'. By default it follows the node's speed through a coordinator, and is otherwise its number of ranks.")
+    nproc: int | None = _spread(None, _count(1, 256), CALL | JOIN, "N", "Processes (ranks) on this node; by default one for each GPU, or one with no GPU.")
+    nodes: int | None = _spread(None, _count(1, 2**16), CALL | MEETING | COMMON, "N", "The number of machines in the run; Slurm's count, or 1, by default.")
+    node_rank: int | None = _spread(None, _count(0), CALL | MEETING | JOIN, "R", "This node's number, from 0.")
+    master_addr: str | None = _spread(None, _text, CALL | MEETING, "HOST", "The address of node 0, or of `eftdist coordinate`.")
+    master_port: int | None = _spread(None, _count(1, 65535), CALL | MEETING, "PORT", "A free port on node 0; 29500 by default.")
+    join_timeout: float = _spread(900, _timeout, CALL | MEETING | JOIN, "SECONDS", "How long to wait for the other nodes; 1h works too.")
+    share: Any = _spread(None, _or_auto(_share), CALL | JOIN, "X|auto", "This node's share of each batch, relative to the other nodes'. By default it follows the node's speed through a coordinator, and is otherwise its number of ranks.")
 
-    invite: str | None = _rounds(None, _text, CALL, "FILE", "Train through the coordinator of this invite: a file, or its one line. It implies --exchange local, --min-nodes 1 and --resume.")
-    share_data: bool = _rounds(False, parse_switch, CALL, "", "Send the local files of --data and --val-data through the coordinator, so that `join` needs no copy.")
-    anonymous: bool | None = _rounds(None, parse_switch, CALL, "", "Leave your name out of the model's card.")
+    invite: str | None = _rounds(None, _text, CALL | MEETING | COMMON, "FILE", "Train through the coordinator of this invite: a file, or its one line. It implies --exchange local, --min-nodes 1 and --resume.")
+    share_data: bool = _rounds(False, parse_switch, CALL | COMMON, "", "Send the local files of --data and --val-data through the coordinator, so that `join` needs no copy.")
+    anonymous: bool | None = _rounds(None, parse_switch, CALL | JOIN, "", "Leave your name out of the model's card.")
     link: Any = _rounds(None, _or_auto(parse_link), CALL, "UP[/DOWN]|auto", "Choose --sync-every for this link, such as 50mbit, or 20mbit/300mbit for up and down; auto measures it.")
-    min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL, "K", "Keep training while this many nodes are alive, and let others join.")
-    secret_file: str | None = _rounds(None, _text, CALL, "FILE", "Only nodes that hold the same secret can join the run or read it.")
+    min_nodes: int | None = _rounds(None, _count(1, 2**16), CALL | MEETING, "K", "Keep training while this many nodes are alive, and let others join.")
+    secret_file: str | None = _rounds(None, _text, CALL | MEETING, "FILE", "Only nodes that hold the same secret can join the run or read it.")
 # fmt: on
 
 
@@ -362,8 +369,9 @@ FIELDS = {setting.name: setting for setting in fields(Settings)}
 RECIPE = tuple(setting.name for setting in fields(Recipe))
 
 
-def names_where(*on_resume: str) -> list[str]:
-    return [name for name, setting in FIELDS.items() if setting.metadata["on_resume"] in on_resume]
+def names_where(scope: Scope) -> list[str]:
+    """Lists the settings that have any of these scopes."""
+    return [name for name, setting in FIELDS.items() if setting.metadata["scope"] & scope]
 
 
 def flag(name: str) -> str:

@@ -14,7 +14,7 @@ from eftdist.parallel.groups import Meter
 from eftdist.rounds.weights import LocalWeights
 from eftdist.run.checkpoint.resume import Checkpoint
 from eftdist.run.config.settings import Settings
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 
 # The most that an update, and a turn of the outer loop, hold in temporaries for each element that they work on at once.
 # They are counted eagerly, in tests/card/peaks.py. Compiled kernels need less.

@@ -26,7 +26,7 @@ from eftdist.run.config.resolve import rule_settings
 from eftdist.run.config.rule_files import load_rule
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import TURN_BYTES, UPDATE_BYTES, Engine, Footprint, Sent
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 
 
 def parameter_groups(model: Any, plan: Plan) -> list[dict[str, Any]]:

@@ -36,7 +36,7 @@ from eftdist.run.config.resolve import rule_settings
 from eftdist.run.config.rule_files import load_rule
 from eftdist.run.config.settings import AUTO, Settings, flag
 from eftdist.run.engines.base import TURN_BYTES, UPDATE_BYTES, Engine, Footprint, Sent
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 
 _BUCKET = 2**26  # elements; ZeRO's own default is 2 GB
 _CHUNK = 2**22  # elements that are updated at once, which bounds the temporaries

@@ -10,8 +10,8 @@ from eftdist.parallel.onebit import OneBit
 from eftdist.rounds.costs import Local
 from eftdist.rounds.shares import rows_follow_speed
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import estimates
-from eftdist.run.plan.plan import Plan
 from eftdist.units import show_duration
 
 _MOSTLY = 0.5

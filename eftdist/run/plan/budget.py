@@ -8,17 +8,17 @@ from eftdist.config_files import shipped
 from eftdist.errors import BadInput
 from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import SPARE_ROWS, Values
+from eftdist.run.config.asked import SPARE_ROWS, Values
+from eftdist.run.config.settings import LENGTH, names_where
+from eftdist.run.node_plan import Plan, distinct
 from eftdist.run.plan import estimates, speed
-from eftdist.run.plan.plan import Plan, distinct
 from eftdist.units import LinkRates, show_count, show_duration
 
 MakePlans = Callable[[Values], list[Plan]]  # gives a plan for each node
 Measure = Callable[[Plan], float]  # gives this machine's real speed over its estimated speed
 
-_ANY_LENGTH = 2**30  # steps
+ANY_LENGTH = 2**30  # steps
 _MODEL_SETTINGS = {"model", "fork_from", "branch_from"}  # each of them fixes the model
-_LENGTH_SETTINGS = {"steps", "tokens"}
 # The Chinchilla law assumes fresh text, and would give a small corpus the largest model that has time to read it.
 _LEAST_TOKENS_A_PARAMETER = 20
 
@@ -100,21 +100,18 @@ def with_budget(
     reporter: Reporter,
     *,
     measure: Measure | None = None,
-    most_tokens: float | None = None,
+    most_tokens: float = math.inf,
 ) -> Values:
     """Fills in the model, the warm-up and the most steps of a new run under --budget. Its length follows its speed.
 
     `measure` is called once, with the plan that the estimated speed leads to, and the plan is then made again for the
     measured speed. `most_tokens` is the most that the run may take from its corpus."""
-    if "budget" not in values or values.keys() & _LENGTH_SETTINGS:
-        return values
-    endless = values | {"steps": _ANY_LENGTH}
-    token_limit = most_tokens or math.inf
+    endless = values | {"steps": ANY_LENGTH}
 
     def plan_for(speed_factor: float) -> tuple[Values, list[Plan], str | None]:
         if values.keys() & _MODEL_SETTINGS:
             return values, make_plans(endless), None
-        best, note = _choose_model(endless, make_plans, speed_factor, token_limit)
+        best, note = _choose_model(endless, make_plans, speed_factor, most_tokens)
         return values | {"model": best.name}, best.plans, note
 
     speed_factor = 1.0
@@ -126,12 +123,12 @@ def with_budget(
         reporter.note(note)
 
     s, tokens = plans[0].settings, _tokens_in_budget(plans, speed_factor)
-    if token_limit < tokens:
-        needed = show_duration(max(1, values["budget"] * token_limit / tokens))
-        reporter.note(f"The corpus allows {show_count(token_limit)} tokens, so the run should end after only {needed}.")
+    if most_tokens < tokens:
+        needed = show_duration(max(1, values["budget"] * most_tokens / tokens))
+        reporter.note(f"The corpus allows {show_count(most_tokens)} tokens, so the run should end after only {needed}.")
 
     def last_step(tokens: float) -> int:
-        return s.start_step + max(1, math.floor(min(tokens, token_limit) / (s.batch_size * s.seq_len)))
+        return s.start_step + max(1, math.floor(min(tokens, most_tokens) / (s.batch_size * s.seq_len)))
 
     # The warm-up is a share of the steps that are expected. The run may get further, if more nodes join it.
     expected = make_plans(chosen | {"steps": last_step(tokens)})[0].settings
@@ -140,6 +137,6 @@ def with_budget(
 
 def check_nodes_agree(values: Values, nodes: int) -> None:
     """Without an invite, each node plans by itself, and the nodes' plans would differ."""
-    is_fixed = values.keys() & _LENGTH_SETTINGS and values.keys() & _MODEL_SETTINGS
+    is_fixed = values.keys() & names_where(LENGTH) and values.keys() & _MODEL_SETTINGS
     if "budget" in values and nodes > 1 and not is_fixed and "invite" not in values:
         raise BadInput("on several --nodes, --budget needs --invite, or else --model and --tokens from --dry-run")

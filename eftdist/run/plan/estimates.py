@@ -6,7 +6,7 @@ from typing import NamedTuple
 from eftdist.parallel.base import Cost
 from eftdist.parallel.dense import Dense
 from eftdist.run.engines.kinds import engine_class
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 0.1e9}  # the interpreter and libraries; cuBLAS's workspaces
 _HOST_RUNTIME_BYTES = 2e9  # of a rank on a GPU, with CUDA's libraries

@@ -13,8 +13,8 @@ from eftdist.launcher.world import World
 from eftdist.reporter import Reporter
 from eftdist.run.config.settings import AUTO
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.node_plan import OFFLOADS, Plan
 from eftdist.run.plan import estimates, speed
-from eftdist.run.plan.plan import OFFLOADS, Plan
 from eftdist.units import counted, show_bytes, show_duration
 
 _CPU_MICRO_BATCH_TOKENS = 2048  # larger micro-batches fall out of a CPU's caches, and gain nothing

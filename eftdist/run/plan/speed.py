@@ -20,8 +20,8 @@ from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.config.rule_files import load_rule
 from eftdist.run.config.settings import AUTO
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.node_plan import Plan, distinct, each_node
 from eftdist.run.plan import estimates
-from eftdist.run.plan.plan import Plan, distinct, each_node
 from eftdist.units import LinkRates
 
 STAND_IN = GPUS["rtx3060"]  # for a GPU with no data sheet, until a trial has measured it

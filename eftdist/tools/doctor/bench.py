@@ -12,7 +12,7 @@ from eftdist.models.batch import MicroBatch
 from eftdist.models.spec import ModelSpec
 from eftdist.reporter import Reporter
 from eftdist.run.config.resolve import resolve
-from eftdist.run.plan.plan import Plan
+from eftdist.run.node_plan import Plan
 
 # Grouped queries, and sizes that leave padding in the last block of a tensor. It fills two buckets.
 SMALL_SHAPE = {

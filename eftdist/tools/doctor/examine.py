@@ -31,11 +31,11 @@ from eftdist.models.shapes import padded_vocabulary
 from eftdist.models.spec import model_spec
 from eftdist.optim.fusion import CompileWarning
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.resolve import resolve
 from eftdist.run.config.settings import flag
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan.fitting import fitted
-from eftdist.run.plan.plan import Plan
 from eftdist.run.startup import start_accelerator
 from eftdist.tools.doctor.bench import Bench, Check, Outcome
 from eftdist.tools.doctor.exchanges import exchange_checks
@@ -140,13 +140,13 @@ def _interrupt(number: int) -> None:
     raise KeyboardInterrupt
 
 
-def examine(overrides: Overrides, reporter: Reporter, show: Callable[[Report], None]) -> ExitStatus:
+def examine(asked: Asked, reporter: Reporter, show: Callable[[Report], None]) -> ExitStatus:
     """`show` is called once on each node, perhaps in another process, so it must pickle."""
     machine = hardware.probe()
-    placement = find_placement(overrides.values, machine.gpus)
+    placement = find_placement(asked.values, machine.gpus)
     resolve_address(placement.address)
     usual = {} if machine.gpus else {"model": "llama-9m", "micro_batch_size": 2}
-    s = resolve(usual | overrides.values, machine, 1, Reporter())
+    s = resolve(usual | asked.values, machine, 1, Reporter())
     spec = model_spec(s.model, padded_vocabulary(T5_SIZE), s.seq_len)
     plan = Plan(s, machine, spec, placement.nodes, placement.ranks, placement.local_ranks)
 

@@ -28,8 +28,8 @@ from eftdist.run.config.rule_files import load_rule
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import Engine
 from eftdist.run.engines.sharded import parameter_groups
+from eftdist.run.node_plan import Plan
 from eftdist.run.peers import Peers
-from eftdist.run.plan.plan import Plan
 from eftdist.tensor_files import save_tensors
 from eftdist.tools.doctor.bench import (
     SMALL_SEQ_LEN,

@@ -8,12 +8,12 @@ from typing import Any
 
 from eftdist.config_files import find_config, read_mapping
 from eftdist.errors import BadInput
-from eftdist.run.config.overrides import merge, refuse_code_from_files
-from eftdist.run.config.settings import parse, setting_name
+from eftdist.run.config.asked import merge, refuse_code_from_files
+from eftdist.run.config.settings import MEETING, names_where, parse, setting_name
 from eftdist.storage import digest
 
 MAX_RUNS = 10_000
-_SET_BY_THE_SWEEP = ("out", "resume", "nodes", "node_rank", "master_addr", "master_port")
+_SET_BY_THE_SWEEP = ("out", "resume", *names_where(MEETING))
 
 Axes = dict[str, list[Any]]
 

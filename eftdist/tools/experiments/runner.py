@@ -14,8 +14,8 @@ from eftdist import processes
 from eftdist.errors import Exit, Failure, gist
 from eftdist.member.pretrain import pretrain
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides
-from eftdist.run.config.settings import RULE_SETTINGS, flag
+from eftdist.run.config.asked import Asked
+from eftdist.run.config.settings import RULE, flag, names_where
 
 
 class _Log(Reporter):
@@ -34,7 +34,7 @@ def _run(values: dict[str, Any], log: Path, environment: dict[str, str], enter: 
     if enter:
         enter()
     try:
-        status = pretrain(Overrides.read(None, values), _Log())
+        status = pretrain(Asked.read(None, values), _Log())
         code, message = status.code, status.message
     except (Failure, OSError) as error:
         code, message = getattr(error, "code", Exit.FAILED), gist(error)
@@ -74,6 +74,6 @@ def shell_command(given: dict[str, Any], out: Path) -> str:
     config.parent.mkdir(parents=True, exist_ok=True)
     config.write_text(yaml.safe_dump(given, allow_unicode=True), encoding="utf-8")
     # A config file may not name an optimizer's Python file, so optimizers are given as flags too.
-    optimizers = [word for name in RULE_SETTINGS if given.get(name) for word in (flag(name), given[name])]
+    optimizers = [word for name in names_where(RULE) if given.get(name) for word in (flag(name), given[name])]
     arguments = ["--config", str(config), *optimizers, "--out", str(out), "--resume"]
     return shlex.join([sys.executable, "-m", "eftdist", "pretrain", *arguments])

@@ -14,9 +14,9 @@ from eftdist.launcher.placement import check_batch_fits
 from eftdist.reporter import Reporter
 from eftdist.rounds.schedule import FRAGMENTS, SYNC_EVERY
 from eftdist.run.checkpoint.run_folder import RunFolder
+from eftdist.run.config.asked import Asked, as_settings
 from eftdist.run.config.exchanges import EXCHANGES
-from eftdist.run.config.overrides import Overrides, as_settings
-from eftdist.run.config.settings import ROUND_SETTINGS, parse
+from eftdist.run.config.settings import ROUNDS, names_where, parse
 from eftdist.run.job import configure
 from eftdist.storage import write_json
 from eftdist.tools.experiments import network
@@ -66,7 +66,7 @@ def cases(
 def _given(given: dict[str, Any], case: Case) -> dict[str, Any]:
     own = {"exchange": case.exchange, "nproc": case.nproc, "batch_size": case.batch_size}
     if EXCHANGES[case.exchange].synchronous:
-        own |= dict.fromkeys(ROUND_SETTINGS)
+        own |= dict.fromkeys(names_where(ROUNDS))
     elif "steps" not in given:  # whole rounds, so that each line of metrics has its share of the turns
         every = parse(given).get("sync_every", SYNC_EVERY)
         own = {"steps": 2 * every, "log_every": every // FRAGMENTS} | own
@@ -99,7 +99,7 @@ def scale(given: dict[str, Any], wanted: list[Case], project_links: list[float],
     check_replaceable(out / "scale.json", [out / "scale.png"])
     machine = hardware.probe()
     settings = [
-        configure(Overrides.read(None, _values(given, case, out)), machine, case.nodes * case.nproc, Reporter())
+        configure(Asked.read(None, _values(given, case, out)), machine, case.nodes * case.nproc, Reporter())
         for case in wanted
     ]
     waiting = list({case.name: case for case in wanted if not RunFolder(out / case.name).finished()}.values())

@@ -15,8 +15,8 @@ from eftdist.rounds.costs import TCP_PAYLOAD
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.config.settings import Settings
+from eftdist.run.node_plan import Plan
 from eftdist.run.plan import speed
-from eftdist.run.plan.plan import Plan
 from eftdist.units import LinkRates
 
 Row = dict[str, Any]  # as in scale.json

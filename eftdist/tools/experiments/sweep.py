@@ -11,7 +11,7 @@ from eftdist.errors import BadInput, Exit
 from eftdist.launcher import hardware
 from eftdist.reporter import Reporter
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.overrides import Overrides
+from eftdist.run.config.asked import Asked
 from eftdist.run.config.settings import parse
 from eftdist.run.job import configure
 from eftdist.tools.experiments.grid import Point
@@ -31,7 +31,7 @@ def _check(points: list[Point], out: Path, machine: hardware.Machine) -> None:
     for point in points:
         values = _values(point, out)
         try:
-            configure(Overrides.read(None, values), machine, values["nproc"], Reporter())
+            configure(Asked.read(None, values), machine, values["nproc"], Reporter())
         except BadInput as error:
             raise BadInput(f"{point.name}: {error}") from error
 

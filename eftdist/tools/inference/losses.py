@@ -23,16 +23,16 @@ from eftdist.data.validation import ValidationSet
 from eftdist.errors import BadInput
 from eftdist.reporter import Reporter
 from eftdist.run.batches import Batcher, predicted_bytes, summed_loss
-from eftdist.run.branch import position_of
 from eftdist.run.checkpoint.format import MANIFEST, find_weights, newest_manifest, read_manifest
 from eftdist.run.checkpoint.run_folder import RunFolder
-from eftdist.run.config.overrides import Values, data_draw, data_request, data_settings, sources
-from eftdist.run.config.settings import DATA_SETTINGS, Settings
+from eftdist.run.config.asked import Values, data_draw, data_request, data_settings, sources
+from eftdist.run.config.settings import ROWS, Settings, names_where
+from eftdist.run.start import position_of
 from eftdist.tools.inference.loading import Loaded, load
 from eftdist.units import counted
 
 _MICRO_BATCH_TOKENS = 4096
-_INHERITED = (*DATA_SETTINGS, "document_attention", "eval_rows", "steps", "batch_size", "seed")
+_INHERITED = (*names_where(ROWS), "document_attention", "eval_rows", "steps", "batch_size", "seed")
 _SOURCE_SETTINGS = ("data", "mix", "val_data")
 
 

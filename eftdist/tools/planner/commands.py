@@ -4,12 +4,12 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+from eftdist.run.config.asked import Values, sources
 from eftdist.run.config.exchanges import EXCHANGES
-from eftdist.run.config.overrides import Values, sources
-from eftdist.run.config.settings import AUTO, ROUND_SETTINGS, flag
+from eftdist.run.config.settings import AUTO, ROUNDS, flag, names_where
 from eftdist.tools.planner.forecast import Forecast, needs_coordinator
 
-_LOCAL_ONLY = (*ROUND_SETTINGS, "min_nodes", "secret_file", "invite", "link")  # the other exchanges refuse these
+_LOCAL_ONLY = (*names_where(ROUNDS), "min_nodes", "secret_file", "invite", "link")  # the other exchanges refuse these
 _PLACEMENT = ("nodes", "node_rank", "master_addr", "master_port", "share")
 _MEETING = ("master_addr", "master_port", "secret_file")
 
@@ -55,7 +55,7 @@ def _shared_values(forecast: Forecast, given: Values) -> Values:
         if isinstance(s.model, str):
             values = {"model": s.model} | values
         if "tokens" not in values:
-            values |= {"steps": s.steps, "warmup": s.warmup}
+            values |= {"steps": s.steps, "warmup": s.warmup, "batch_size": s.batch_size}
     return values
 
 

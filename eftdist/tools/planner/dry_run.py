@@ -1,22 +1,25 @@
 """`--dry-run`: plans each node, chooses the exchange, and shows the result."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from eftdist.data.local.selection import report_choices
 from eftdist.data.opening import FileChoices
-from eftdist.errors import BadInput
+from eftdist.data.size import CorpusSize
+from eftdist.errors import BadInput, SourceUnavailable
 from eftdist.launcher import hardware
 from eftdist.launcher.hardware import Machine
 from eftdist.launcher.placement import Placement, find_placement
 from eftdist.reporter import Reporter
-from eftdist.run.config.overrides import Overrides, Values, data_request
-from eftdist.run.config.settings import AUTO
+from eftdist.run.config.asked import Asked, Values, data_request
+from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.job import own_settings
+from eftdist.run.node_plan import Plan, distinct, each_node
 from eftdist.run.plan import fitting, speed
-from eftdist.run.plan.budget import with_budget
-from eftdist.run.plan.plan import Plan, distinct, each_node
-from eftdist.run.pretrain import plan_run, with_invite_defaults
+from eftdist.run.plan.budget import expected_steps
+from eftdist.run.plan.length import size_of, with_length
+from eftdist.run.pretrain import plan_as_asked, with_invite_defaults
 from eftdist.tools.planner import views
 from eftdist.tools.planner.commands import commands_for
 from eftdist.tools.planner.forecast import compare, with_own_precision
@@ -41,32 +44,45 @@ def _can_forecast(plan: Plan, gpu: str | None) -> bool:
     return bool(gpu or (plan.settings.link and plan.machine.peak(plan.settings.precision)))
 
 
-def plan_nodes(overrides: Overrides, gpu: str | None, reporter: Reporter) -> list[Plan]:
+def _size_if_at_hand(s: Settings, reporter: Reporter) -> CorpusSize:
+    """A plan needs no network. Without one, the size of a source on the hub stays unknown."""
+    try:
+        return size_of(s, reporter)
+    except SourceUnavailable:
+        return CorpusSize((math.inf,), (1,))
+
+
+def plan_nodes(asked: Asked, gpu: str | None, reporter: Reporter) -> list[Plan]:
     """Returns a plan for each node. The nodes are all like this machine, or have the GPUs that `--gpu` lists."""
-    values: Values = with_invite_defaults(overrides.values)
+    asked = with_invite_defaults(asked)
+    values = asked.values
     machines = hardware.machines_with(gpu, values.get("nproc", 1)) if gpu else [hardware.probe()]
     placement = _placement(values, machines, is_imagined=bool(gpu))
     weakest = min(machines, key=lambda machine: machine.bf16)
     precision = values.get("precision", AUTO)
 
-    def make_plans(values: Values, reporter: Reporter) -> list[Plan]:
-        plan = plan_run(Overrides(values), weakest, placement, reporter)
+    def make_plans(each: Asked, reporter: Reporter) -> list[Plan]:
+        plan = plan_as_asked(each, weakest, placement, reporter)
         plans = [plan]
         if gpu:
             plans = [replace(plan, machine=machine, local_ranks=machine.gpus) for machine in machines]
         plans *= placement.nodes // len(plans)
         return each_node(with_own_precision(plans, precision), fitting.fitted)
 
+    def plans_on_any_link(each: Asked) -> list[Plan]:
+        if placement.nodes > 1 and "exchange" not in values:
+            each = each.with_values({"exchange": "local"})
+        return make_plans(each, Reporter())
+
     is_new = not own_settings(values)
-    if is_new:
-        exchange = {"exchange": "local"} if placement.nodes > 1 else {}  # which is fast on any link
-        values = with_budget(values, lambda each: make_plans(exchange | each, Reporter()), reporter)
+    asked = with_length(asked, plans_on_any_link, reporter, find_size=_size_if_at_hand)
     if is_new and placement.ranks > 1 and values.get("exchange", AUTO) == AUTO and "branch_from" not in values:
-        plans = make_plans(values, Reporter())
+        plans = make_plans(asked, Reporter())
         if _can_forecast(plans[0], gpu):
-            values = values | {"exchange": compare(plans, precision).soonest.settings.exchange}
-            reporter.note(f"Chose --exchange {values['exchange']}, the quickest to a given loss on all these ranks.")
-    plans = make_plans(values, reporter)
+            exchange = compare(plans, precision).soonest.settings.exchange
+            asked = asked.with_values({"exchange": exchange})
+            reporter.note(f"Chose --exchange {exchange}, the quickest to a given loss on all these ranks.")
+    plans = make_plans(asked, reporter)
     choices = FileChoices.of(data_request(plans[0].settings))
     for files in (choices.data | choices.val_data).values():
         report_choices(files, reporter)
@@ -74,17 +90,19 @@ def plan_nodes(overrides: Overrides, gpu: str | None, reporter: Reporter) -> lis
 
 
 def dry_run(
-    overrides: Overrides, flags: Values, config: str | None, gpu: str | None, reporter: Reporter, *, as_json: bool
+    asked: Asked, flags: Values, config: str | None, gpu: str | None, reporter: Reporter, *, as_json: bool
 ) -> dict[str, Any] | None:
     """`flags` and `config` are as they were typed. With `as_json`, the forecasts are returned and not shown."""
-    plans = plan_nodes(overrides, gpu, reporter)
+    plans = plan_nodes(asked, gpu, reporter)
     comparison, commands = None, None
     if _can_forecast(plans[0], gpu):
         comparison = compare(plans, flags.get("precision", AUTO))
         advised = comparison.advised(plans[0].settings.exchange)
         commands = commands_for(advised, flags, config) if advised else None
 
-    views.show_plan(plans, reporter)
+    s = plans[0].settings
+    epochs = _size_if_at_hand(s, reporter).epochs((expected_steps(plans) - s.start_step) * s.batch_size)
+    views.show_plan(plans, epochs, reporter)
     for plan in distinct(plans):
         fitting.warn_of_limits(plan, reporter)
     if plans[0].settings.budget and speed.is_guessed(plans[0].machine):
@@ -93,7 +111,7 @@ def dry_run(
             "speed. The run itself measures the GPU first."
         )
     if as_json:
-        return views.as_json(plans, comparison, commands)
+        return views.as_json(plans, epochs, comparison, commands)
     if comparison:
         views.show_comparison(comparison, plans[0].settings.exchange, reporter)
     if commands:

@@ -12,9 +12,9 @@ from eftdist.run.config.exchanges import EXCHANGES
 from eftdist.run.config.resolve import choose_precision
 from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.engines.kinds import engine_class
+from eftdist.run.node_plan import Plan, distinct, each_node
 from eftdist.run.plan import estimates, speed
 from eftdist.run.plan.fitting import fitted
-from eftdist.run.plan.plan import Plan, distinct, each_node
 from eftdist.units import LinkRates
 
 

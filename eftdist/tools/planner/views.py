@@ -6,12 +6,12 @@ from typing import Any
 from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
 from eftdist.rounds.costs import GAINS_MEASURED_ON, coordinator_bytes
+from eftdist.run.node_plan import OFFLOADS, Plan, distinct
 from eftdist.run.plan import estimates
 from eftdist.run.plan.budget import expected_steps
-from eftdist.run.plan.plan import OFFLOADS, Plan, distinct
 from eftdist.tools.planner.commands import Commands
 from eftdist.tools.planner.forecast import Comparison, Forecast, alternatives, needs_coordinator
-from eftdist.units import counted, show_bit_rate, show_bytes, show_count
+from eftdist.units import counted, show_bit_rate, show_bytes, show_count, show_epochs
 
 _DAY = 86_400  # seconds
 _WORTH_SAYING = 1.1  # times sooner that another exchange would be
@@ -67,13 +67,14 @@ def _node_rows(plan: Plan) -> list[list[str]]:
     return [*rows, ["checkpoint, a node", show_bytes(estimates.checkpoint_bytes(plan))]]
 
 
-def show_plan(plans: list[Plan], reporter: Reporter) -> None:
+def show_plan(plans: list[Plan], epochs: float | None, reporter: Reporter) -> None:
     plan, s, kinds = plans[0], plans[0].settings, distinct(plans)
     steps = expected_steps(plans)
     tokens = f"{show_count(steps * s.batch_size * s.seq_len)} = {steps:,} steps × {s.batch_size} rows × {s.seq_len}"
     rows = [
         ["parameters", f"{plan.model.parameters:,}"],
         ["tokens, as expected" if s.budget else "tokens", tokens],
+        ["epochs", show_epochs(epochs)],
         ["optimizer", f"{s.opt}, lr {s.lr:g}"],
         ["ranks", f"{plan.ranks} ({', '.join(dict.fromkeys(each.machine.name for each in kinds))})"],
         *_traffic_rows(plans),
@@ -222,7 +223,9 @@ def _forecast_json(forecast: Forecast, comparison: Comparison) -> dict[str, Any]
     }
 
 
-def as_json(plans: list[Plan], comparison: Comparison | None, commands: Commands | None) -> dict[str, Any]:
+def as_json(
+    plans: list[Plan], epochs: float | None, comparison: Comparison | None, commands: Commands | None
+) -> dict[str, Any]:
     """docs/planning.md lists the fields."""
     plan, s = plans[0], plans[0].settings
     steps, forecasts = expected_steps(plans), []
@@ -234,6 +237,8 @@ def as_json(plans: list[Plan], comparison: Comparison | None, commands: Commands
         "parameters": plan.model.parameters,
         "steps": steps,
         "tokens": steps * s.batch_size * s.seq_len,
+        "epochs": epochs,
+        "lr": s.lr,
         "engine": s.engine,
         "precision": s.precision,
         "ranks": plan.ranks,

@@ -18,7 +18,7 @@ from eftdist.units import show_waiting
 _RULES_OWN = ("lr", "p1", "p2", "c1", "c2", "beta", "beta2", "eps", "lead", "weight_decay", "coupled_decay")
 _OWNERS = dict.fromkeys((*_RULES_OWN, "rest_opt", "rest_lr"), "opt")
 _OWNERS |= dict.fromkeys(("sync_every", "outer_lr", "outer_beta"), "exchange")
-_UNLABELLED = ("opt", "rule", "rest_rule", "validation_rows", "schedule_start")
+_UNLABELLED = ("opt", "rule", "rest_rule", "validation_rows", "validation_data", "schedule_start")
 _LABEL_NAMES = {"start": "from", "train_rows": "data"}
 
 Table = tuple[list[str], list[list[str]]]  # the header, and the rows

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eftdist.errors import BadInput
-from eftdist.storage import NewerFormat
+from eftdist.storage import NewerFormat, lock_folder
 from eftdist.tools.report.plots import averaged
 
 
@@ -86,7 +86,8 @@ def test_a_stopped_runs_step_is_its_summarys_and_a_going_ones_is_its_last_lines(
     run("paused", status="paused", step=64)
     summary = run("going", status="running", step=70, opt="sgd") / "summary.json"
     summary.write_text(json.dumps(json.loads(summary.read_text()) | {"step": 50}))
-    assert {row[-1] for row in reported().rows} == {"paused (paused, step 64)", "going (running, step 70)"}
+    with lock_folder(summary.parent):
+        assert {row[-1] for row in reported().rows} == {"paused (paused, step 64)", "going (running, step 70)"}
 
 
 @pytest.mark.parametrize("content", [None, "", "{}", "[]", '{"format_version": 1}', '{"format_version": 1, "sta'])

@@ -1,7 +1,7 @@
 """What the user asked for, in a config file and as flags. No torch is imported, so mistakes show at once."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,16 +15,20 @@ from eftdist.data.token_folder import MANIFEST, TokenFolder
 from eftdist.data.tokenizer import GPT2, Tokenizer, load_tokenizer, saved_tokenizer
 from eftdist.errors import BadInput
 from eftdist.models.shapes import find_model
-from eftdist.run.config.settings import AUTO, RULE_FILE, RULE_SETTINGS, Settings, flag, parse
+from eftdist.run.config.settings import AUTO, LENGTH, RULE, RULE_FILE, Settings, flag, names_where, parse
 from eftdist.units import parse_bytes
 
 Values = dict[str, Any]
 _NODE_TOKENS = 2**16  # in a step of `--batch-size auto`
-SPARE_ROWS = 1.5  # times the rows that a budget should take are prepared, since its speed is only an estimate
+_LONGEST_WITHOUT_VALIDATION = 3000  # steps
+SPARE_ROWS = 1.5  # times the rows that a budget should take are its greatest length, since more nodes may come
 _GOES_WITH = {
     "fork_from": ("tokenizer", "shapes", "init"),  # these are for training from scratch
-    "opt": ("init", "rest_opt", "beta", "lead", "polar_express", "weight_decay", "no_decay"),
+    "opt": ("lr", "init", "rest_opt", "beta", "lead", "polar_express", "weight_decay", "no_decay"),
     "budget": ("steps", "tokens"),
+    "epochs": ("steps", "tokens"),
+    "steps": ("epochs",),
+    "tokens": ("epochs",),
     "schedule": ("decay_steps", "min_lr"),
 }
 _NAMES = {"data": ("c4", "builtin"), "val_data": ("c4", "builtin"), "tokenizer": ("t5", "bytes")}
@@ -36,7 +40,8 @@ def read_config(name: str) -> Values:
 
 
 def merge(lower: Values, upper: Values) -> Values:
-    replaced = {"steps", "tokens"} if upper.keys() & {"steps", "tokens"} else set()
+    lengths = names_where(LENGTH)
+    replaced = lengths if upper.keys() & lengths else []
     return {name: value for name, value in lower.items() if name not in replaced} | upper
 
 
@@ -47,7 +52,7 @@ def without_auto(given: Values) -> Values:
 
 def refuse_code_from_files(from_file: Values, flags: Values) -> None:
     """A config may come from anyone, so only the command line can name code to run."""
-    for name in RULE_SETTINGS:
+    for name in names_where(RULE):
         if RULE_FILE.fullmatch(from_file.get(name) or "") and name not in flags:
             raise BadInput(
                 f"a config file cannot run code. If you trust that file, pass {flag(name)} {from_file[name]}"
@@ -74,7 +79,7 @@ def _absolute(values: Values) -> Values:
     for name in values.keys() & {"data", "val_data", "tokenizer", "cache_dir", "fork_from", "branch_from", "out"}:
         paths = [_absolute_path(name, text) for text in sources(values[name])]
         values[name] = paths if len(paths) > 1 else paths[0]
-    for name in RULE_SETTINGS:
+    for name in names_where(RULE):
         if match := RULE_FILE.fullmatch(values.get(name, "")):
             values[name] = f"{Path(match[1]).expanduser().absolute()}:{match[2]}"
     if "chat_template" in values:
@@ -82,23 +87,21 @@ def _absolute(values: Values) -> Values:
     return values | ({"model": find_model(values["model"])} if "model" in values else {})
 
 
-def _beside_flags(recipe: Values, flags: Values) -> Values:
-    """Leaves out the parts of a built-in recipe that were tuned for something that a flag replaces."""
-    unsuited = [
-        name
-        for key, names in _GOES_WITH.items()
-        if flags.get(key, recipe.get(key)) != recipe.get(key)
-        for name in names
-    ]
-    kept = {name: value for name, value in recipe.items() if name not in unsuited}
-    return kept | {"from_recipe": [name for name in kept if name not in flags]}
+def _suited_to(typed: Values, recipe: Values) -> Values:
+    """Leaves out the parts of a built-in recipe that were tuned for something that the user has replaced."""
+    unsuited: list[str] = []
+    for name, tuned_for_it in _GOES_WITH.items():
+        if name in typed and typed[name] != recipe.get(name):
+            unsuited += tuned_for_it
+    return {name: value for name, value in recipe.items() if name not in unsuited and name not in typed}
 
 
 @dataclass(frozen=True)
-class Overrides:
-    """The settings that the user gave, parsed and with absolute paths. `resolve` fills in the rest."""
+class Asked:
+    """What the user asked for, parsed and with absolute paths. `resolve` makes settings of it."""
 
-    values: Values
+    typed: Values  # as flags, or in the user's own config file
+    suggested: Values = field(default_factory=dict)  # by a built-in recipe
 
     @classmethod
     def read(cls, config: str | None, flags: Values) -> Self:
@@ -106,8 +109,25 @@ class Overrides:
         from_file = read_config(config) if config else {}
         refuse_code_from_files(from_file, flags)
         if config and not Path(config).is_file():
-            from_file = _beside_flags(from_file, flags)
+            return cls(_absolute(flags)).with_recipe(from_file)
         return cls(_absolute(merge(from_file, flags)))
+
+    @property
+    def values(self) -> Values:
+        return merge(self.suggested, self.typed)
+
+    def with_values(self, values: Values) -> Self:
+        """These values win over all others."""
+        return replace(self, typed=merge(self.typed, values))
+
+    def with_recipe(self, recipe: Values) -> Self:
+        """The recipe only fills in what is still open."""
+        suited = _absolute(_suited_to(self.values, recipe))
+        return replace(self, suggested=merge(suited, self.suggested))
+
+    @property
+    def types_length(self) -> bool:
+        return bool(self.typed.keys() & names_where(LENGTH))
 
 
 def prepared_folder(data: str | list[str]) -> Path | None:
@@ -142,7 +162,16 @@ def auto_batch_size(values: Values, on_gpus: bool = True, ranks: int = 1) -> int
 
 
 def _steps(given: Any, whole: int) -> Any:
-    return math.ceil(whole * float(given[:-1]) / 100) if isinstance(given, str) else given
+    """`given` is a number of steps, or a percentage of `whole`."""
+    if isinstance(given, str):
+        return math.ceil(whole * float(given.removesuffix("%")) / 100)
+    return given
+
+
+def usual_eval_every(s: Settings) -> int:
+    """Spaces about ten validations over a run, unless they would take more rows than the training between them."""
+    steps = max((s.steps - s.start_step) // 10, math.ceil(s.eval_rows / s.batch_size))
+    return min(int(float(f"{steps:.2g}")), _LONGEST_WITHOUT_VALIDATION)
 
 
 def _with_data_defaults(values: Values) -> Values:
@@ -161,6 +190,8 @@ def as_settings(values: Values) -> Settings:
     steps = settings.steps - settings.start_step
     warmup = _steps(settings.warmup, steps)
     decay_steps = _steps(settings.decay_steps, steps - (steps // 10 if warmup is None else warmup))
+    if settings.eval_every is None:
+        settings = replace(settings, eval_every=usual_eval_every(settings))
     return replace(settings, warmup=warmup, decay_steps=decay_steps or None)
 
 
