@@ -25,6 +25,7 @@ SCRIPTS = {
     "links.two_boxes": (f"{BRIEF} 4 --rows 4", "two_boxes.json"),
     "loss.accumulation": (f"{BRIEF} 4", "accumulation.json"),
     "loss.comparison": (f"{BRIEF} 4", "report/report.md"),
+    "loss.finetune": (f"{BRIEF} 2 --model base/model", "finetune.json"),
     "loss.muon": (f"{BRIEF} 4", "search.json"),
     "loss.onebit": (f"{BRIEF} 4", "onebit_loss.json"),
     "loss.onebit_map": (f"{BRIEF} 4", "onebit_map.json"),
@@ -63,6 +64,8 @@ def test_a_script_runs(cli, name):
     arguments, result = SCRIPTS[name]
     if name == "page" and not shutil.which("chromium"):
         pytest.skip("needs Chromium")
+    if name == "loss.finetune":
+        cli("pretrain --config micro.yaml --steps 1 --pack --seq-len 256 --out base")
     output = cli(arguments, module=f"benchmarks.{name}")
     assert (cli.folder / "out" / result).stat().st_size if result else "bit-identical" in output
     if name == "links.churn":
