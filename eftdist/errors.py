@@ -13,6 +13,7 @@ class Exit(IntEnum):
     DIVERGED = 3
     PAUSED = 75  # sysexits.h's EX_TEMPFAIL: run it again
     NEXT_STAGE = 76  # only from a rank to its launcher: the project has moved on
+    REVOKED = 77  # EX_NOPERM: trying again cannot help
 
 
 class Failure(Exception):
@@ -28,6 +29,10 @@ class BadInput(Failure):
 class SourceUnavailable(BadInput):
     """Rows cannot be made just now: the hub is down, a file is gone, or the cache's disk is full. A new run stops
     with this error, and a run that has begun waits."""
+
+
+class Revoked(BadInput):
+    code = Exit.REVOKED
 
 
 class Diverged(Failure):

@@ -27,6 +27,9 @@ _MOST_LOSSES = 1000  # this many of the latest losses are all used, and about as
 _SAME_VALIDATION = 1.02  # a validation loss within this factor of another is no worse
 _MEMORIZING = 1.05  # the factor by which the validation loss must exceed its best to be called rising
 
+_GOOD_VALIDATION = 1.25  # times the best validation loss so far
+DIVERGED_AFTER = 20  # steps in a row whose gradient was not finite
+
 _STALL_SECONDS = 60.0  # the least time without a step that counts as a stall, since validating and saving take time
 _STALL_FACTOR = 5  # times the usual time between two reports of progress
 _START_SECONDS = 900.0  # that a start may take, with compiling
@@ -183,7 +186,9 @@ def _without_easier_data(
 
 
 def _show(loss: float) -> str:
-    return f"{loss:.2f}" if loss < 1000 else f"{loss:.2g}"
+    if loss < 100:
+        return f"{loss:.2f}"
+    return f"{loss:,.0f}" if loss < 1e9 else "over a billion"
 
 
 def _how_to_go_back(facts: Facts, step: int) -> str:
@@ -205,7 +210,11 @@ def _rise(facts: Facts, windows: list[_Window], levels: list[_Level]) -> Health 
     if now <= worse:
         return None
     good_step = max([levels[0].step, *(window.first_step for window in windows if window.loss <= worse)])
-    rise = f"The loss has risen to {_show(now)}, from {_show(best.loss)} at step {best.step:,}. Lower is better."
+    if facts.validations:  # windows are coarse, and the weights that validated best are surely good
+        best_validation = min(facts.validations, key=lambda each: _infinite_if_nan(each.value))
+        if best_validation.value <= far_worse and len(facts.validations) > 1:
+            good_step = max(good_step, best_validation.step)
+    rise = f"The model makes more errors: its loss has risen to {_show(now)}, from {_show(best.loss)} at step {best.step:,}."
 
     def stays_above(limit: float) -> bool:
         return len(latest) == _WINDOWS_OF_PATIENCE and all(window.loss > limit for window in latest)
@@ -239,7 +248,7 @@ def _memorizing(facts: Facts) -> Health | None:
         return None
     cause = (
         f"On text that the model does not train on, the loss has risen to {_show(settled[-1].value)}, from "
-        f"{_show(best.value)} at step {best.step:,}. Lower is better."
+        f"{_show(best.value)} at step {best.step:,}."
     )
     advice = "The model may be learning its training text by heart. Give it more data, or use an earlier step."
     return Health("worsening", "Getting worse", cause, advice, best.step)
@@ -251,8 +260,8 @@ def _progress(windows: list[_Window]) -> Health:
         return Health("improving", "Just started", "It is too early to say how the loss is going.")
     earlier, now = windows[(len(windows) - 1) // 2], windows[-1].loss
     if round(now, 2) < round(earlier.loss, 2) < math.inf:
-        cause = f"The loss has fallen to {_show(now)}, from {_show(earlier.loss)} at step {earlier.last_step:,}."
-        return Health("improving", "Going well", f"{cause} Lower is better.")
+        cause = f"The model makes fewer errors: its loss has fallen to {_show(now)}, from {_show(earlier.loss)} at step {earlier.last_step:,}."
+        return Health("improving", "Going well", cause)
     return Health("improving", "Holding steady", f"The loss is about {_show(now)}, and has not fallen lately.")
 
 
@@ -320,6 +329,12 @@ def assess(facts: Facts) -> Health:
     if facts.is_starting and trend.state == "improving":
         return Health("improving", "Starting", "The model and the data are being loaded.")
     return trend
+
+
+def last_good_validation(validations: Sequence[Loss]) -> int | None:
+    """Returns the last step whose validation loss was not far worse than the best."""
+    best = min((each.value for each in validations if math.isfinite(each.value)), default=math.inf)
+    return max((each.step for each in validations if each.value <= _GOOD_VALIDATION * best < math.inf), default=None)
 
 
 def smoothed_loss(losses: Sequence[Loss]) -> Loss | None:

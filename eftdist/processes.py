@@ -8,7 +8,7 @@ import select
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -75,13 +75,21 @@ def start(function: Callable[..., Any], *arguments: Any, cuda: bool) -> BaseProc
 
 
 @contextmanager
-def on_pause_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in _handled_signals()}
+def _handling_pause_signals(handler: Any) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in _handled_signals()}
     try:
         yield
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+def on_pause_signals(handler: Callable[[int], None]) -> AbstractContextManager[None]:
+    return _handling_pause_signals(lambda number, _: handler(number))
+
+
+def ended_by_pause_signals() -> AbstractContextManager[None]:
+    return _handling_pause_signals(signal.SIG_DFL)
 
 
 def keep_freed_memory(largest: int) -> None:

@@ -46,3 +46,6 @@ def migrate(ledger: Ledger) -> None:
             if "settings" in old["run"]:
                 record = upgraded_record(old)
                 ledger.write("stages", (record.name.number,), record, record.blobs)
+        for old in ledger.read("snapshots", dict, "kind = 'half-way'"):
+            ledger.write("snapshots", (old["stage"], old["turn"], "periodic"), old | {"kind": "periodic"}, old["blobs"])
+        ledger.delete("snapshots", "kind = 'half-way'")

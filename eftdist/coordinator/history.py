@@ -44,7 +44,7 @@ class StageHistory:
         damaged = [i for i, turn in enumerate(stored) if not all(ledger.is_sound(part.blob) for part in turn.parts)]
         # Those that can be replayed, with no gaps.
         self.turns = {turn.decision.turn: turn for turn in stored[max(damaged, default=-1) + 1 :]}
-        self.snapshots = ledger.read("snapshots", Snapshot, "stage = ?", self.number)
+        self.read_snapshots()
         if record.files and not ledger.is_sound(record.files):
             record.files = None  # a node sends them again
         for index in range(len(self.geometry.fragments)):
@@ -227,6 +227,9 @@ class StageHistory:
         with self.ledger.transaction():
             self.ledger.delete("snapshots", "stage = ? AND kind = 'recent' AND turn <= ?", self.number, snapshot.turn)
             self.ledger.write("snapshots", (self.number, snapshot.turn, snapshot.kind), snapshot, snapshot.blobs)
+        self.read_snapshots()
+
+    def read_snapshots(self) -> None:
         self.snapshots = self.ledger.read("snapshots", Snapshot, "stage = ?", self.number)
 
     @property

@@ -1,8 +1,9 @@
 """What a coordinator keeps: its members, and its stages, of which the newest is the one that trains."""
 
-import math
+import hmac
 import secrets
 import shutil
+import time
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from eftdist import health
 from eftdist.coordinator import format_3, format_4
 from eftdist.coordinator.geometry import Geometry
 from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.ledger import Ledger
+from eftdist.coordinator.lineage import Lineage
 from eftdist.coordinator.records import Base, Person, Snapshot, StageRecord
 from eftdist.coordinator.roll import State
 from eftdist.coordinator.stage import Stage
@@ -28,6 +31,7 @@ from eftdist.units import show_bytes
 OWNER, EVERYONE = "owner", "invite"  # the members whose invites are files of those names in the folder
 _USUAL_TERMS = p.Terms(nodes=1, min_nodes=1, timeout=60.0)
 _LONGEST_NAME = 40
+MOST_ATTEMPTS = 3  # at mending, in a row
 
 
 def new_secret() -> bytes:
@@ -41,6 +45,7 @@ class Project:
         format_3.migrate(self.ledger)
         format_4.migrate(self.ledger)
         self.ledger.sweep()
+        self._earlier_revocations: set[str] = set()
         self.people = {person.name: person for person in self.ledger.read("members", Person)}
         if OWNER not in self.people:
             self._save(Person(OWNER, new_secret(), "owner"))
@@ -49,6 +54,7 @@ class Project:
         # A project's name begins with this, so that an empty folder with the old invite in it takes the old nodes.
         self._label = label(self.people[EVERYONE].secret)
         self.records = {each.name.number: each for each in self.ledger.read("stages", StageRecord)}
+        self.lineage = Lineage(self.ledger, self.records)
         self.stage = Stage(StageHistory(self.ledger, self.records[max(self.records)]), log) if self.records else None
 
     def _save(self, person: Person) -> None:
@@ -85,6 +91,23 @@ class Project:
         self._log(f"The invite of {person.name} has been revoked.")
         return person
 
+    def _revocation(self, person: Person) -> str:
+        return hmac.new(self.people[OWNER].secret, person.secret, "sha256").hexdigest()[:32]
+
+    def revocations(self) -> list[str]:
+        """Nodes keep these, so that a backup from before a revocation does not undo it for long."""
+        return sorted(
+            {*self._earlier_revocations, *(self._revocation(x) for x in self.people.values() if x.is_revoked)}
+        )
+
+    def repeat_revocations(self, hello: p.Hello) -> list[str]:
+        """Revokes again the invites that a node knows to be revoked, and returns their members' names."""
+        self._earlier_revocations |= set(hello.revocations)  # a member who was invited again has another secret now
+        names = [x.name for x in self.people.values() if not x.is_revoked and self._revocation(x) in hello.revocations]
+        for name in names:
+            self.revoke(name)
+        return names
+
     def note_wish(self, name: str, hello: p.Hello) -> None:
         if hello.is_anonymous not in (None, self.people[name].is_anonymous):
             self._save(replace(self.people[name], is_anonymous=bool(hello.is_anonymous)))
@@ -103,6 +126,8 @@ class Project:
             return self._take(hello)
         if theirs != stage.name and (theirs or stage.name.number > 1):
             return p.Refused(f"the project has moved on to stage {stage.name.number}", is_stage_over=True)
+        if stage.history.record.stopped_because:
+            return p.Refused(stage.history.record.stopped_because, is_stage_over=True)
         if stage.run.matches(hello.run.must_match):
             stage.complete(hello.run)
             return None
@@ -139,7 +164,6 @@ class Project:
                 self.ledger.write("snapshots", (number, 0, "start"), start, start.blobs)
                 self.ledger.delete("turns", "stage < ?", number)
                 self.ledger.delete("hashes", "stage < ?", number)
-                self.ledger.delete("snapshots", "stage < ? AND kind IN ('recent', 'half-way')", number - 1)
         self.records[number], self.stage = record, Stage(StageHistory(self.ledger, record), self._log)
 
     def _keep_weights(self, kind: str) -> Snapshot | None:
@@ -152,50 +176,109 @@ class Project:
             history.write_snapshot(snapshot := self.stage.snapshot(kind), model)
         return snapshot if model else None
 
-    def snapshots(self) -> list[Snapshot]:
-        return [each for each in self.ledger.read("snapshots", Snapshot) if each.kind != "start"]
+    def thin_out(self) -> None:
+        assert self.stage
+        self.lineage.thin_out(self.stage.good_steps())
+        self.stage.history.read_snapshots()
 
-    def _leads_to_the_model(self, snapshot: Snapshot) -> bool:
-        record, last_step = self.records[max(self.records)], math.inf
-        while record.parent is not None and record.name.number > snapshot.stage:
-            record, last_step = self.records[record.parent], min(last_step, record.run.first_step)
-        return record.name.number == snapshot.stage and snapshot.step <= last_step and snapshot.kind != "replaced"
+    def last_good_snapshot(self) -> Snapshot | None:
+        """Returns where to go back to from a stage that has failed, and None while the stage is sound."""
+        assert self.stage
+        verdict = self.stage.verdict
+        if not verdict.should_go_back:
+            return None
+        first_step = self.stage.run.first_step  # the stage's schedule has no earlier steps
+        return self.lineage.last_before(max(verdict.since_step or 0, first_step), not_before=first_step)
 
-    def snapshot_at(self, step: int) -> Snapshot:
-        """Returns the last snapshot that is not past this step. One that the project has gone back from must be asked
-        for by its very step."""
-        kept = self.snapshots()
-        if not (before := [x for x in kept if x.step == step or (x.step < step and self._leads_to_the_model(x))]):
-            steps = ", ".join(f"{each:,}" for each in sorted({each.step for each in kept}))
-            raise BadInput(f"the coordinator keeps no weights from step {step:,} or before. It has: {steps or 'none'}.")
-        return max(before, key=lambda each: (each.step, self._leads_to_the_model(each), each.stage))
+    def mend(self) -> None:
+        """Goes back to the last good snapshot with later rows, and from the second attempt on with half the rate."""
+        assert self.stage
+        stage, record, good = self.stage, self.stage.history.record, self.last_good_snapshot()
+        before, cause = record.run.mending, stage.verdict.cause
+        attempt, rate_factor = 1, record.run.rate_factor
+        if before and good and good.step <= (record.run.went_back_from or 0):
+            attempt, rate_factor = before.attempt + 1, rate_factor / 2
+        if not good or attempt > MOST_ATTEMPTS:
+            why = (
+                f"Going back {MOST_ATTEMPTS} times has not helped"
+                if good
+                else "There are no good weights to go back to"
+            )
+            record.stopped_because = f"{cause} {why}, so the project has stopped."
+            stage.history.save_record()
+            self._log(record.stopped_because)
+            return
+        self._log(f"{cause} Going back to step {good.step:,}: attempt {attempt} of {MOST_ATTEMPTS}.")
+        mending = p.Mending(attempt, rate_factor, cause, stage.history.data_place)
+        run = replace(record.run, first_step=good.step, mending=mending, first_weights=None)
+        self.begin_next(p.NextStage(run, record.files), good, record.budget)
 
-    def begin_next(self, change: p.NextStage, start: Snapshot | None) -> None:
-        """Ends the stage that trains, and begins the next from a snapshot, or else from the newest weights."""
+    def _start_loss(self, run: p.Run, start: Snapshot) -> health.Loss | None:
+        parent = self.records[start.stage]
+        if parent.run.data_id != run.data_id:
+            return None
+        points = self.ledger.read("losses", dict, "stage = ? AND step <= ?", start.stage, start.step)
+        losses = [health.Loss(point["step"], point["loss"]) for point in points if point["loss"] is not None]
+        return health.smoothed_loss(losses) or parent.start_loss
+
+    def _first_notes(self, run: p.Run, start_loss: health.Loss | None) -> dict[str, Any]:
+        """A new stage shows its parent's figures until it has its own."""
+        assert self.stage
+        notes, before = self.stage.notes, self.stage.run
+        first: dict[str, Any] = {"loss": start_loss and start_loss.value, "stepped_at": time.time()}
+        pace = notes.steps_per_s()
+        if pace:
+            first["steps_per_s"] = pace * (before.batch_size * before.seq_len) / (run.batch_size * run.seq_len)
+        if run.went_back_from is None:
+            first |= {name: notes.latest[name] for name in ("loss", "validation", "samples") if name in notes.latest}
+        return first
+
+    def begin_next(self, change: p.NextStage, start: Snapshot | None, budget: BudgetState | None = None) -> None:
+        """Ends the stage that trains, and begins the next from a snapshot, or else from the newest weights. `budget`
+        is one whose clock is already running."""
         assert self.stage and self.stage.roll.progress
-        before, roll, progress = self.stage.history.record, self.stage.roll, self.stage.roll.progress
-        end = self._keep_weights("end")
-        if not (start := start or end):
-            raise BadInput("the coordinator has yet to get the run's weights from a node. Try again once it has them.")
+        history, roll, progress = self.stage.history, self.stage.roll, self.stage.roll.progress
+        before, end = history.record, self._keep_weights("end")
+        start = start or end
+        if not start:
+            raise BadInput("the coordinator has yet to get the run's weights from a node. Start a node, and try again.")
+        goes_back = start.step < history.step or (start.stage != history.number and history.last is not None)
+        run = replace(change.run, went_back_from=history.step if goes_back else None)
+        if run.budget and not budget:
+            budget = BudgetState(run.budget, run.budget.longest) if run.budget.longest else None
+
         name = p.StageName(before.name.project, before.name.number + 1, secrets.token_hex(8))
-        sync_every = change.run.sync_every or progress.schedule.sync_every
-        ending = change.run.budget.longest if change.run.budget else None
+        ending = budget.ending_now() if budget else None
+        sync_every = run.sync_every or progress.schedule.sync_every
         schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending)
         training = [] if roll.is_finished else [member.node for member in roll.in_state(State.TRAINING, State.WAITING)]
         roster = [seat._replace(since=0) for seat in progress.roster if seat.node in training]
         others = progress.others | dict.fromkeys([*roll.members, *(seat.node for seat in progress.roster)], "left")
         base = Base(0, start.step, name.id, schedule, start.by_member, roster, others)
         files = change.files or self.records[start.stage].files
-        record = StageRecord(name, change.run, roll.terms, base, files, start.stage, start.tokens)
-        if change.run.budget and ending:
-            record.budget = BudgetState(change.run.budget, ending)
+        start_loss = self._start_loss(run, start)
+        record = StageRecord(name, run, roll.terms, base, files, start.stage, start.tokens, budget=budget)
+        record.notes, record.start_loss = self._first_notes(run, start_loss), start_loss
+
+        before.last_step = history.step
+        history.save_record()
         self._begin(record, replace(start, stage=name.number, turn=0, kind="start", hash=name.id, data_place=None))
+        self.thin_out()
         self.ledger.sweep()
         self._log(f"Stage {name.number} begins after step {start.step:,}.")
 
-    def story(self, stage: int, step: int, by_member: dict[str, float]) -> dict[str, Any]:
+    def credited(self, by_member: dict[str, float], tokens: int) -> dict[str, float]:
+        """Messages only estimate their tokens, so this shares out the run's own count, unless that includes the tokens
+        of a run that the project branched from."""
+        estimate = sum(by_member.values())
+        if not estimate or self.records[min(self.records)].run.first_step:
+            return by_member
+        return {name: own * tokens / estimate for name, own in by_member.items()}
+
+    def story(self, point: Snapshot) -> dict[str, Any]:
         """Returns what a model's card says of its weights: the stages that led to them, and who trained them."""
-        stages, number = list[dict[str, Any]](), stage
+        stages, number, step = list[dict[str, Any]](), point.stage, point.step
+        by_member = self.credited(point.by_member, point.tokens)
         while record := self.records.get(number):
             stages.insert(
                 0, record.run.about | {"stage": number, "first_step": record.run.first_step, "last_step": step}

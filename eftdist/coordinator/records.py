@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from eftdist.health import Loss
 from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.messages import Decision, Seat
 from eftdist.rounds.net import protocol as p
@@ -44,6 +45,9 @@ class StageRecord(Struct):
     notes: dict[str, Any] = {}  # the last losses, samples and count of tokens. They only inform
     budget: BudgetState | None = None
     data_places: list[p.DataPlace] = []  # the latest few that nodes have reported, by rising step
+    start_loss: Loss | None = None  # where it began, if its parent had the same data
+    last_step: int | None = None  # once a later stage has begun
+    stopped_because: str | None = None  # the stage has failed, and the coordinator will not try again
 
     @property
     def blobs(self) -> list[str]:
@@ -71,7 +75,7 @@ class Snapshot(Struct):
 
     stage: int
     turn: int
-    kind: Literal["start", "recent", "half-way", "before the decay", "end", "replaced"]
+    kind: Literal["start", "recent", "periodic", "before the decay", "end", "replaced"]
     step: int
     hash: str
     tokens: int

@@ -136,9 +136,17 @@ class Roll:
             member.state, member.needs = State.WAITING, hello.position.turn
             if self.is_running:
                 self._start(member, step=None)
+            else:
+                self._expect_those_that_paused_with(member, hello.position.step)
         else:
             self._send_to_catch_up(member, order)
         self.tick(now)
+
+    def _expect_those_that_paused_with(self, member: Member, step: int) -> None:
+        """Nodes that paused together hold work that the run lacks. Whoever came second would have to give that up."""
+        together = {node for node, last_step in self._left_after.items() if last_step == step > 0}
+        if member.node in together:
+            self._expected |= together
 
     def _note_who_may_be_ahead(self, hello: p.Hello) -> None:
         """A checkpoint cannot know what happened after it was saved. So where the run is rebuilt from one, every node
@@ -156,8 +164,10 @@ class Roll:
         """Whether a node can go on with its own weights, as if nothing had happened."""
         progress = self.progress
         assert progress
-        if position.turn == progress.turn and not self.is_running:
-            return True
+        if not self.is_running:  # the run may stand where this node paused, but for a turn that was under way
+            last_begun = max(position.turn, progress.schedule.turns_begun(position.step))
+            if position.turn == progress.turn or oldest_turn <= position.turn < progress.turn <= last_begun:
+                return True
         seat = next((seat for seat in progress.roster if seat.node == member.node), None)
         if not seat or not max(seat.since, oldest_turn) <= position.turn <= progress.turn:
             return False
@@ -188,7 +198,7 @@ class Roll:
         self._progress_at = now
 
     def leave(self, member: Member, last_turn: int, step: int = 0) -> None:
-        """`step` is the last whose work it hands in, if it does."""
+        """`step` is the last that the node has taken."""
         self._left_after[member.node] = step
         member.state, member.last_turn, member.needs = State.LEAVING, last_turn, None
 
@@ -197,13 +207,16 @@ class Roll:
         if member.state != State.TRAINING:
             self.drop(member, "left" if member.state == State.LEAVING else "lost")
 
+    def forget(self, member: Member, how: str) -> None:
+        del self.members[member.node]
+        if self.progress:
+            self.progress.others[member.node] = how
+        self._expected.discard(member.node)
+
     def drop(self, member: Member, how: str) -> None:
         if self.members.get(member.node) is member:
-            del self.members[member.node]
-            if self.progress:
-                self.progress.others[member.node] = how
-            self._expected.discard(member.node)
-            self._log(f"Node {member.node} {how if how == 'left' else f'was {how}'}.")
+            self.forget(member, how)
+            self._log(f"Node {member.node} left." if how == "left" else f"Node {member.node} was {how}.")
             member.tell(p.Refused("the coordinator, which had taken this node for lost", may_pass=True))
 
     def tick(self, now: float, late: list[int] | None = None) -> None:
@@ -226,7 +239,8 @@ class Roll:
 
     def _form(self, now: float) -> None:
         ready = [member for member in (*self.in_state(State.WAITING), *self._caught_up()) if member.closed_at is None]
-        has_enough = len(ready) >= (1 if self.is_finished else self.terms.min_nodes) and not self._may_be_ahead
+        has_enough = len(ready) >= (1 if self.is_finished else self.terms.min_nodes)
+        has_enough = has_enough and (self.is_finished or not self._may_be_ahead)  # nobody is ahead of the end
         self._enough_since = (now if self._enough_since is None else self._enough_since) if has_enough else None
         if self._enough_since is None or not self.progress:
             return
@@ -352,8 +366,8 @@ class Roll:
             return "a node that has the run's weights: the coordinator has none"
         if self._may_be_ahead:
             return (
-                f"{name_nodes(list(self._may_be_ahead))}, which may hold later steps than {self.progress.step:,}. "
-                "If gone for good, go on without by --reset-lost-shards"
+                f"{name_nodes(list(self._may_be_ahead))}, which may have a newer checkpoint than step "
+                f"{self.progress.step:,}. Start each such node, or pass --reset-lost-shards to continue without"
             )
         here = len(self.in_state(State.WAITING)) + len(self._caught_up())
         if joining := [member.node for member in self.in_state(State.JOINING) if member not in self._caught_up()]:

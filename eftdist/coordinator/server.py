@@ -23,7 +23,7 @@ from eftdist.rounds.net.connection import CONNECTION_ERRORS, WEBSOCKET_OPTIONS, 
 from eftdist.rounds.net.tls import certificate, label, tls_context
 
 _GREETING_SECONDS = 30  # for the TLS handshake, and again for the first message
-_REVOKED = p.Refused("the project's owner has revoked this invite")
+_REVOKED = p.Refused("the project's owner has revoked this invite", is_revoked=True)
 
 
 def _refusal(person: Person, request: object) -> p.Refused | None:
@@ -88,8 +88,23 @@ class Coordinator:
                 await asyncio.sleep(0.05)
                 if self.hub and self.hub.task.done():
                     self.hub.task.result()
+                if self.hub and self.hub.stage.needs_mending:
+                    await self._mend()
         if self.hub:
-            await self.hub.settle()
+            await self.hub.worker.settle()
+
+    async def _mend(self) -> None:
+        async with self.standing_still():
+            hub = self.hub
+            if not (hub and hub.stage.needs_mending):  # the owner has begun a stage meanwhile
+                return
+            await hub.worker.settle()
+            await asyncio.wait([hub.worker.in_background(hub.worker.call(self.project.mend))])
+            self.follow_project()
+            if hub.stage.needs_mending and self.hub is hub:  # the disk is full, which the hub has said
+                await asyncio.sleep(1)
+            if hub.history.record.stopped_because:
+                hub.dismiss(p.Refused(hub.history.record.stopped_because, is_stage_over=True))
 
     def follow_project(self) -> None:
         """Makes the hub serve the project's newest stage."""
@@ -99,7 +114,7 @@ class Coordinator:
                 is_over = stage.name.number > self.hub.stage.name.number
                 why = p.Refused(f"the project has moved on to stage {stage.name.number}", is_stage_over=True)
                 self.hub.stop(why if is_over else None)
-            self.hub = Hub(stage, self._log)
+            self.hub = Hub(self.project, self._log)
 
     @contextlib.asynccontextmanager
     async def standing_still(self) -> AsyncIterator[None]:
@@ -145,9 +160,16 @@ class Coordinator:
 
     async def _serve_node(self, connection: Connection, name: str, hello: p.Hello) -> None:
         async with self.standing_still():
+            revoked = self.project.repeat_revocations(hello)
+            for each in revoked:
+                self.expel(each)
             refusal = _refusal(self.project.people[name], hello) or self.project.consider(hello)
             self.follow_project()
-            if hub := self.hub:
+            hub = self.hub
+            if hub and revoked:
+                names = " and ".join(revoked)
+                hub.stage.notes.tell(f"A restore from a backup had undone the revocation of {names}. It holds again.")
+            if hub:
                 refusal = refusal or hub.roll.refusal(hello, name)
             if refusal or not hub:
                 await connection.send(refusal or _REVOKED)

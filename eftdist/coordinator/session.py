@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Coroutine
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -14,6 +14,7 @@ from eftdist.coordinator.history import StageHistory
 from eftdist.coordinator.roll import Member
 from eftdist.coordinator.shared_weights import Version
 from eftdist.coordinator.stage import Upload
+from eftdist.coordinator.worker import Worker
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import CONNECTION_ERRORS, Connection, chunk_spans
 
@@ -23,8 +24,7 @@ _GIVE_WAY_SECONDS = 0.1  # the longest that a download pauses, before each chunk
 class Hub(Protocol):
     """What a session needs of the coordinator."""
 
-    def work(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
-        """Runs a slow method of the history in its worker thread."""
+    worker: Worker
 
     def changed(self) -> Awaitable[Any]:
         """Waits until something may have changed."""
@@ -125,7 +125,7 @@ class Session:
 
     async def _download_and_feed(self, holdings: p.Holdings) -> None:
         geometry = self.history.geometry
-        head, current_to = await self._hub.work(self._plan_download, holdings)
+        head, current_to = await self._hub.worker.call(self._plan_download, holdings)
         lacking = [index for index in range(len(geometry.fragments)) if index not in current_to]
         first_turn = self.oldest_needed = max(min([head, *current_to.values()]), self.history.oldest)
         size = sum(map(geometry.fragment_bytes, lacking))
@@ -133,7 +133,7 @@ class Session:
         self.downloaded = 0
         await self.connection.send(self.download)
         for index in lacking:
-            while not (opened := await self._hub.work(self.history.open_fragment, index)):
+            while not (opened := await self._hub.worker.call(self.history.open_fragment, index)):
                 await self._hub.changed()  # another node is uploading it
             version, file = opened
             with file:

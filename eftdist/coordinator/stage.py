@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from eftdist import health
+from eftdist.coordinator import thinning
 from eftdist.coordinator.history import StageHistory, mapped
 from eftdist.coordinator.notes import Notes
 from eftdist.coordinator.pacing import Pacer
@@ -21,6 +23,8 @@ from eftdist.rounds.messages import Decision, turn_hash
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.schedule import Schedule
 from eftdist.rounds.screening import Screen, Screened, Size
+
+_STEPS_A_JUDGEMENT = 8
 
 
 @dataclass
@@ -62,6 +66,7 @@ class Stage:
         self.roll.tokens_at = self.notes.tokens_at
         self.roll.data_place = lambda: history.data_place
         self._clock = history.record.budget.clock() if history.record.budget else None
+        self._judge()
 
     @property
     def run(self) -> p.Run:
@@ -72,6 +77,9 @@ class Stage:
         And a node may share files that the coordinator lacks, at any time."""
         if run.shared_files and not self.run.shared_files:
             self.run.shared_files = run.shared_files
+            self.history.save_record()
+        if run.mends_itself and not self.run.mends_itself:
+            self.run.mends_itself = True
             self.history.save_record()
         if self.run.is_draft:
             self.run.must_match = run.must_match | self.run.must_match
@@ -194,6 +202,48 @@ class Stage:
             if (self.run.decay_from or 0) > turn.step:  # the decay has yet to begin
                 self.run.decay_from = max(turn.step, ending.step - ending.decay_steps)
         self.notes.note_turn(turn)
+        if turn.step >= self._judged_step + _STEPS_A_JUDGEMENT or self.roll.is_finished:
+            self._judge()
+
+    def _why_it_gave_up(self) -> str | None:
+        last = self.history.last
+        in_a_row = min((x.skipped_in_a_row for x in last.decision.statuses.values()), default=0) if last else 0
+        if in_a_row >= health.DIVERGED_AFTER:
+            return f"the last {in_a_row} steps had a gradient that was not finite"
+        if self.notes.validations and self.notes.validations[-1].value >= p.NOT_FINITE:
+            return "the validation loss was not finite"
+        return None
+
+    def facts(self) -> health.Facts:
+        """Returns what the losses say. `status.py` adds why the run may stand still."""
+        progress = self.roll.progress
+        return health.Facts(
+            step=self.history.step,
+            losses=self.notes.losses,
+            validations=self.notes.validations,
+            start_loss=self.history.record.start_loss,
+            warmup_end=self.run.warmup_end,
+            round_steps=progress.schedule.sync_every if progress else 1,
+            is_project=True,
+            is_finished=self.roll.is_finished,
+            gave_up=self._why_it_gave_up(),
+        )
+
+    def _judge(self) -> None:
+        self.verdict, self._judged_step = health.assess(self.facts()), self.history.step
+
+    @property
+    def needs_mending(self) -> bool:
+        return self.run.mends_itself and self.verdict.should_go_back and not self.history.record.stopped_because
+
+    def good_steps(self) -> list[int]:
+        """Returns the last step that validated well, and the last before any present trouble."""
+        steps = (health.last_good_validation(self.notes.validations), self.verdict.since_step)
+        return [step for step in steps if step is not None]
+
+    def note_validation(self, validated: p.Validated) -> None:
+        self.notes.note_validation(validated)
+        self._judge()
 
     def _on_time(self, schedule: Schedule) -> Schedule:
         if not (self._clock and schedule.ending):
@@ -213,17 +263,28 @@ class Stage:
 
     def due_snapshot(self) -> Snapshot | None:
         """Returns the snapshot of the weights as they are now, if they must be kept before the next turn."""
-        history, roll, steps = self.history, self.roll, self.roll.final_step
+        history, roll, decay_from = self.history, self.roll, self.run.decay_from
         if not roll.progress or history.shared.missing():
             return None
-        marks = {"before the decay": self.run.decay_from, "half-way": (self.run.first_step + steps) // 2}
-        passed = [kind for kind, mark in marks.items() if mark and history.step <= mark < roll.step_after(history.head)]
-        kind = "end" if roll.is_finished else next(iter(passed), None)
-        if not kind or any(
-            x.kind == kind and (x.turn == history.head or kind == "half-way") for x in history.snapshots
-        ):
+        if roll.is_finished:
+            kind = "end"
+        elif decay_from and history.step <= decay_from < roll.step_after(history.head):
+            kind = "before the decay"
+        else:
+            return None
+        if any((each.kind, each.turn) == (kind, history.head) for each in history.snapshots):
             return None
         return self.snapshot(kind)
+
+    def due_background_snapshot(self) -> Snapshot | None:
+        """Returns the snapshot of the weights as they are now, if one is due that the next turn need not wait for."""
+        history = self.history
+        if not self.roll.progress or history.shared.missing():
+            return None
+        steps = [each.step for each in history.snapshots if each.kind not in ("recent", "replaced")]
+        if thinning.is_due(history.step, max(steps, default=None)):
+            return self.snapshot("periodic")
+        return self.snapshot("recent") if history.needs_recent_snapshot() else None
 
     def snapshot(self, kind: str) -> Snapshot:
         return self.history.describe_snapshot(kind, self.notes.tokens_at(self.history.step))

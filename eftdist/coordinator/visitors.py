@@ -19,6 +19,7 @@ from eftdist.coordinator.status import NO_RUN, project_history, project_status
 from eftdist.errors import BadInput
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import Connection, chunk_spans
+from eftdist.rounds.net.visitor import Outline
 from eftdist.units import show_bytes
 
 _PATIENCE = 30  # seconds, for a caller's next message
@@ -57,15 +58,23 @@ class Visitors:
                 async with self._coordinator.standing_still():
                     self._coordinator.expel((person := project.revoke(name)).name)
                 await connection.send(p.Answer({"name": person.name}))
+            case p.Ask("stage") if hub:
+                history, is_done = hub.history, hub.roll.is_finished
+                outline = Outline(
+                    hub.stage.name, history.step, is_done, history.has_model, history.record.stopped_because
+                )
+                await connection.send(p.Answer({"outline": outline}))
             case p.PutFile():
                 await self._receive_file(connection, request)
             case _ if not hub or not hub.history.record.files:
                 why = "a node to send the model's config and tokenizer" if hub else NO_RUN["waiting_for"]
                 await connection.send(p.Refused(f"the coordinator is waiting for {why}", may_pass=True))
             case p.Ask("run", step):
-                await self._describe(connection, None if step is None else project.snapshot_at(step))
-            case p.Ask("model", step):
-                await self._send_model(connection, None if step is None else project.snapshot_at(step))
+                await self._describe(connection, None if step is None else project.lineage.snapshot_at(step))
+            case p.Ask("model", None):
+                await self._send_model(connection, project.last_good_snapshot())
+            case p.Ask("model", int(step)):
+                await self._send_model(connection, project.lineage.snapshot_at(step))
             case p.GetFile(digest):
                 await self._send_file(connection, digest)
             case p.Change():
@@ -78,7 +87,7 @@ class Visitors:
     async def _describe(self, connection: Connection, snapshot: Snapshot | None) -> None:
         """Describes the run as of a snapshot, or else as it is now."""
         project, point = self._project, self._point(snapshot)
-        record, story = project.records[point.stage], project.story(point.stage, point.step, point.by_member)
+        record, story = project.records[point.stage], project.story(point)
         ending = record.budget.ending_now() if record.budget else None
         await connection.send(
             p.Described(record.run, record.name, point.step, point.tokens, story, ending, point.data_place)
@@ -97,7 +106,7 @@ class Visitors:
                 versions = [Version(index, point.turn, each) for index, each in enumerate(point.checksums)]
                 model = [(each, self._ledger.blob(point.blobs[each.fragment]).open("rb")) for each in versions]
             else:
-                model = await hub.work(hub.history.open_model)
+                model = await hub.worker.call(hub.history.open_model)
         if not model:
             why = "the coordinator lacks the run's weights. A node that has them uploads them when it is started"
             await connection.send(p.Refused(why, may_pass=True))
@@ -117,20 +126,20 @@ class Visitors:
             assert hub
             if hub.stage.name != change.stage:
                 raise BadInput(f"stage {hub.stage.name.number} has begun meanwhile. Run the command again.")
-            start = None if change.from_step is None else self._project.snapshot_at(change.from_step)
+            start = None if change.from_step is None else self._project.lineage.snapshot_at(change.from_step)
             await self._describe(connection, start)
             if not isinstance(stage := await connection.receive(_PATIENCE), p.NextStage):
                 return
             for digest in filter(None, [stage.files, *(file.hash for file in stage.run.shared_files)]):
                 if not self._ledger.blob(digest).exists():
                     raise BadInput("the coordinator lacks a file of the new stage. Run the command again.")
-            await hub.settle()
-            await hub.work(self._project.begin_next, stage, start)
+            await hub.worker.settle()
+            await hub.worker.call(self._project.begin_next, stage, start)
             self._coordinator.follow_project()
         await connection.send(p.Answer({"stage": change.stage.number + 1}))
 
     async def _receive_file(self, connection: Connection, file: p.PutFile) -> None:
-        is_here = self._ledger.blob(file.hash).exists()
+        is_here = await asyncio.to_thread(self._ledger.is_sound, file.hash)  # sharing again replaces a damaged copy
         if not is_here and (free := shutil.disk_usage(self._ledger.folder).free) < 2 * file.size:
             raise BadInput(
                 f"the coordinator's disk has {show_bytes(free)} free, too little for {show_bytes(file.size)}"

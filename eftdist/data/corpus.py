@@ -56,6 +56,11 @@ class Corpus:
     def first_repeating_step(self, name: str, last_step: int) -> int:
         return bisect_right(range(last_step), 1.0, self.position.step + 1, key=lambda step: self.epochs(step)[name])
 
+    def most_rows(self) -> list[int | None]:
+        """Gives, for each prepared folder that holds only part of its source, the most rows that a run can take."""
+        folders = [each.tokens if isinstance(each.tokens, TokenFolder) else None for each in self.sources]
+        return [x.train_rows if x and not x.manifest.train.is_complete else None for x in folders]
+
     def typical_rows(self, count: int) -> RowBatch:
         """Gives rows like a step's, for timing. They are validation rows, which are at hand wherever the run stands."""
         rows = max(self.validation, key=lambda pair: pair[1])[0].rows

@@ -3,13 +3,15 @@
 import errno
 import os
 import re
+import signal
 import socket
 import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
@@ -57,6 +59,14 @@ class Rank:
     wants_pause: Callable[[], bool]  # a signal has come, or the time is up
     restarted: bool  # by --max-restarts, or after a pause for --hours or --when-idle
     machine: Machine  # with the memory that was free as the ranks started
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Within it, a request to pause ends this process at once. It is for long work with nothing to save."""
+        with processes.ended_by_pause_signals():
+            if self.wants_pause():
+                signal.raise_signal(signal.SIGTERM)
+            yield
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """A node's ranks ask the coordinator for a place in the run, and wait until they have one."""
 
 import secrets
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from eftdist.errors import BadInput, Failure, Paused, StageIsOver
@@ -24,6 +25,7 @@ from eftdist.run.config.asked import Values
 from eftdist.run.config.schedule import LrSchedule, saved_budget
 from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.engines.base import Engine
+from eftdist.run.folder_state import note_wait
 from eftdist.run.job import Job
 from eftdist.run.waiting import follow
 
@@ -66,21 +68,24 @@ class Application:
         """Returns once this node has rows. It is a torch.distributed world of its own."""
         s, world, plan, saved = job.settings, rank.world, parts.plan, parts.saved
         engine, turns = make_node(parts, [list(range(world.size))], s.node_rank or 0, plan.nodes)
-        place = (folder := NodeFolder(job.folder.path)).place()
-        if not saved and (before := folder.last_checkpoint_before()):
+        folder = NodeFolder(job.folder.path)
+        place, before = folder.place(), folder.checkpoint_for_optimizer()
+        if before and not saved:
             with suppress(ValueError, BadInput, OSError):  # a fresh momentum is all that is lost
                 engine.load(replace(open_checkpoint(before).of_one_node(), converts=True))
-        row_seconds = time_a_row(engine, parts)  # which also compiles, so that the others never wait for that
+        with rank.interruptible() if plan.compiled else nullcontext():
+            row_seconds = time_a_row(engine, parts)  # which also compiles, so that the others never wait for that
         speed, fitted_to = _FIRST_GUESS, None
         if s.link not in (AUTO, None):
             speed = LinkSpeed(relayed_rate(s.link, plan.nodes, hosts_coordinator=not s.invite), 0.0)
         if not s.sync_every:  # this only proposes a length. The run takes the longest that any node proposes
             fitted_to = fit_rounds(turns, plan, speed, 1, row_seconds)
 
-        run, link = (
-            describe_run(job, parts.model, engine, turns, LrSchedule(s, parts.budget), self.shared_files),
-            Link(),
-        )
+        run = describe_run(job, parts.model, engine, turns, LrSchedule(s, parts.budget), self.shared_files)
+        if place:  # a coordinator that has lost the stage gets these back too
+            run.went_back_from, run.mending = place.went_back_from, place.mending
+            run.first_step = max(run.first_step, place.first_step)
+        link = Link()
         known_nodes = _nodes_that_may_be_ahead(job, rank, saved)
         if turns.node.leads:
             hello = p.Hello(
@@ -96,12 +101,21 @@ class Application:
                 speed=world.size / row_seconds,
                 stage=place.stage if place else None,
                 is_anonymous=s.anonymous,
+                revocations=job.start.own.get("membership", {}).get("revocations", []),
             )
             link = CoordinatorLink(self.invite, hello, model_files(job))
         # A node saves when it likes, since the coordinator can bring any checkpoint up to date. Without --min-nodes, a
         # request to pause stops every node at one step, as under the other exchanges.
         alone = Requests(pause=s.min_nodes is not None, save=True)
-        rules = Rules(s.steps, s.batch_size, alone, s.min_nodes or 1, Path(s.offload_dir or s.out))
+        rules = Rules(
+            s.steps,
+            s.batch_size,
+            alone,
+            s.min_nodes or 1,
+            Path(s.offload_dir or s.out),
+            run.mends_itself,
+            run.rate_factor,
+        )
         rounds = Rounds(turns, link, engine, rules, rank.reporter, saved.progress["tokens"] if saved else 0)
 
         def keep_other_history(is_other: bool) -> None:
@@ -109,13 +123,14 @@ class Application:
                 rank.reporter.note(f"This node's own checkpoint is kept in {folder.keep_for_good(saved.folder)}.")
 
         try:
-            outcome = follow(rounds.join(has_weights, known_nodes), rank, s.join_timeout, keep_other_history)
+            joining = rounds.join(has_weights, known_nodes)
+            outcome = follow(joining, rank, s.join_timeout, keep_other_history, partial(note_wait, folder))
         except Refusal as refusal:
             raise BadInput(explain_difference(run, refusal.run) if refusal.run else str(refusal)) from None
         if outcome.is_stage_over:
             raise StageIsOver("the project has moved on to another stage")
         if rounds.stage and not world.rank:
-            folder.write_place(Place(rounds.stage, turns.index))
+            folder.write_place(Place(rounds.stage, turns.index, run.first_step, run.went_back_from, run.mending))
         if outcome.pause:
             raise Failure(outcome.gave_up) if outcome.gave_up else Paused("stopped before it had a place in the run")
         if fitted_to and speed is not _FIRST_GUESS:

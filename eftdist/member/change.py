@@ -56,6 +56,8 @@ def _parent_values(run: p.Run, given: Values) -> Values:
     settings = StageRecipe.of(run).settings
     values = join.checked_settings(settings)
     values |= join.own_rule_files(values, given) | {"tokenizer": "bytes"}
+    for name in values.keys() & {"lr", "min_lr", "rest_lr"}:
+        values[name] *= run.rate_factor
     if settings.get("is_fork"):
         values["fork_from"] = settings.get("base_name") or LOCAL_FILES
     for setting in ("data", "val_data"):
@@ -168,21 +170,23 @@ class _Change:
         parent, (before, after), origin = start.run, self.settings(start, Reporter()), self.origin(start)
         parent_recipe = StageRecipe.of(parent)
         corpus, shared_files = parent_recipe.corpus, parent.shared_files
-        data, position = stated_data(parent_recipe.identity), None
+        data, position, most_rows = stated_data(parent_recipe.identity), None, parent_recipe.most_rows
         if self.job:
             after = replace(after, commits=self.job.settings.commits)
             corpus, shared_files = corpus_files(self.job.corpus.opened.files), self.shared_files or []
             new_position = _position_in_new_data(self.job, start.step)
             train_rows = sources_entry(sources(after.data), new_position)
             data = without_paths(stated_data(self.job.identity) | {"train_rows": train_rows})
-            position = new_position.as_json()
+            position, most_rows = new_position.as_json(), self.job.corpus.most_rows()
         kept = {name: parent_recipe.settings.get(name) for name in _OF_THE_FIRST_STAGE}
         identity = identity_settings(after) | {"start": origin["start"]} | data
         has_other_losses = self.job or any(getattr(before, name) != getattr(after, name) for name in names_where(LOSS))
         run = describe_stage(
             after,
             LrSchedule(after),
-            StageRecipe(shared_settings(after) | kept | {"is_branch": True}, identity, origin, corpus, position),
+            StageRecipe(
+                shared_settings(after) | kept | {"is_branch": True}, identity, origin, corpus, position, most_rows
+            ),
             parameters=parent.parameters,
             blocks=parent.blocks,
             first_step=start.step,
@@ -239,6 +243,19 @@ def _show(
     reporter.table("", ["setting", f"stage {start.stage.number}", f"stage {now.stage.number + 1}"], rows)
 
 
+def _snapshot_near(owner: Invite, step: int, status: dict[str, Any]) -> Description:
+    """Describes the last snapshot that is not past `step`, unless that would give up far more work than was asked."""
+    start = visitor.describe(owner, step)
+    asked = min(step, status["step"])
+    if asked - start.step > max(asked // 5, status["sync_every"] or 0):
+        steps = ", ".join(f"{each:,}" for each in sorted({each["step"] for each in status["snapshots"]}))
+        raise BadInput(
+            f"--from-step {step:,} would go back to step {start.step:,}, since the coordinator keeps nothing nearer. "
+            f"Give one of the steps that it has: {steps}."
+        )
+    return start
+
+
 def _for_a_project(asked: Asked) -> Asked:
     """Refuses a flag for what a project keeps, and leaves out what a recipe suggests for it."""
     fixed = [name for name in names_where(FIXED) if name in asked.typed]
@@ -265,7 +282,10 @@ def change(
     now, status = visitor.describe(owner), visitor.status(owner)
     if "budget" in asked.values and not asked.types_length:
         asked, is_relative = _planned_for_budget(asked, now, status), True
-    start = now if from_step is None else visitor.describe(owner, from_step)
+    if from_step is None and status["good_step"] is not None:
+        from_step = status["good_step"]
+        reporter.note(f"The newest weights are spoilt, so the stage goes on from the good ones of step {from_step:,}.")
+    start = now if from_step is None else _snapshot_near(owner, from_step, status)
     plan = _Change(asked, is_relative, earliest_end=now.step + 1 if from_step is None else 0)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

@@ -2,6 +2,8 @@
 
 import re
 import tempfile
+from bisect import bisect_right
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +57,29 @@ def described_sources(settings: dict[str, Any], setting: str) -> list[str]:
     return [str(name) for name in settings.get(setting, [])]
 
 
+def _with_later_rows(failed: DataPosition, run: Run, recipe: StageRecipe) -> DataPosition:
+    """Returns the position at which a stage begins that mends a failed one. It skips the rows that the failed stage
+    took after this one's first step, as far as a prepared folder has rows to spare."""
+    skipped = (run.went_back_from or run.first_step) - run.first_step
+    if any(source.cuts for source in failed.own_sources):  # an earlier release stored just the rows of the run
+        skipped = 0
+
+    def runs_out(steps: int) -> bool:
+        taken = failed.taken_at(run.steps + steps)
+        return any(most is not None and rows > most for rows, most in zip(taken, recipe.most_rows, strict=False))
+
+    skipped = bisect_right(range(1, skipped + 1), False, key=runs_out)
+    return replace(failed.at(run.first_step + skipped), step=run.first_step)
+
+
 def stated_position(description: Description) -> DataPosition | None:
     """Gives the project's position in its data, unless no node has come for a stage that keeps its parent's data."""
     if description.data_place:
         return DataPosition.from_bytes(description.data_place).at(description.step)
-    recipe = StageRecipe.of(description.run)
+    run, recipe = description.run, StageRecipe.of(description.run)
+    if run.mending and run.mending.data_place:
+        failed = DataPosition.from_bytes(run.mending.data_place)
+        return _with_later_rows(failed, run, recipe).at(description.step)
     if not recipe.position and (recipe.origin or len(recipe.settings["data"]) > 1):
         return None
     return read_position(recipe.position, recipe.identity, description.step).at(description.step)
@@ -150,6 +170,7 @@ def describe_stage(s: Settings, schedule: LrSchedule, recipe: StageRecipe, **res
         follows_link=bool(s.follow_link),
         outer_lr=s.outer_lr,
         outer_beta=s.outer_beta or 0.0,
+        mends_itself=bool(s.invite),
         recipe=msgspec.msgpack.encode(recipe),
         must_match=must_match(recipe.identity),
         about={name: recipe.settings.get(name) for name in ("data", "tokenizer_name", "base_name")},
@@ -171,7 +192,7 @@ def describe_run(
     return describe_stage(
         s,
         schedule,
-        StageRecipe(shared_settings(s), without_paths(job.identity), origin, files, position),
+        StageRecipe(shared_settings(s), without_paths(job.identity), origin, files, position, job.corpus.most_rows()),
         parameters=_parameters(model, engine),
         blocks=turns.state.blocks,
         first_weights=_first_weights(job, turns),

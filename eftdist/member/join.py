@@ -180,9 +180,11 @@ def set_up(folder: NodeFolder, invite: Invite, description: Description, given: 
             folder.put_away(before.stage)
         position = stated_position(description)
         record = {"start": recipe.identity.get("start"), "origin": recipe.origin, "data": stated_data(recipe.identity)}
+        record["went_back"] = run.went_back_from is not None or run.mending is not None
         write_stand_in(folder.path / STAND_IN, description, record | {"position": position and position.as_json()})
         folder.write_settings(settings)
-        folder.write_place(Place(description.stage, before.node if before else None))
+        node = before.node if before else None
+        folder.write_place(Place(description.stage, node, run.first_step, run.went_back_from, run.mending))
 
 
 def default_folder(description: Description) -> NodeFolder:

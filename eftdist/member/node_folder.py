@@ -1,16 +1,19 @@
 """What a node's folder has beside a run's: which stage of which project it holds, and the stages before that."""
 
+import math
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from eftdist.errors import BadInput, gist
-from eftdist.rounds.net.protocol import StageName
+from eftdist.rounds.net.protocol import Mending, StageName
 from eftdist.run.checkpoint.format import newest_manifest, saved_steps
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.identity import Identity, differences
+from eftdist.run.folder_state import FolderReader
 from eftdist.storage import sync, write_bytes
 
 STAND_IN = "from-the-run"
@@ -22,6 +25,9 @@ _OF_A_STAGE = ("checkpoints", "model", "metrics.jsonl", "summary.json", "files.j
 class Place(msgspec.Struct):
     stage: StageName
     node: int | None = None
+    first_step: int = 0
+    went_back_from: int | None = None
+    mending: Mending | None = None
 
 
 @dataclass(frozen=True)
@@ -58,10 +64,33 @@ class NodeFolder(RunFolder):
         if not kept.config.exists():  # which moves last. After that, what is here belongs to the next stage
             for name in (name for name in (*_OF_A_STAGE, self.config.name) if (self.path / name).exists()):
                 (self.path / name).rename(kept.path / name)
-        for older in list(saved_steps(kept.checkpoints).values())[:-1]:  # the coordinator has the snapshots
-            shutil.rmtree(older)
 
-    def last_checkpoint_before(self) -> Path | None:
-        """Returns the newest checkpoint of the stages that have been put away."""
-        folders = sorted(self.path.glob("stages/*/checkpoints"), key=lambda path: path.stat().st_mtime)
-        return next((saved[max(saved)] for each in reversed(folders) if (saved := saved_steps(each))), None)
+    def _earlier_stages(self) -> list[RunFolder]:
+        """Returns the stages that have been put away, the newest first."""
+        paths = [path for path in self.path.glob("stages/[0-9]*-*") if path.name.partition("-")[0].isdecimal()]
+        return [RunFolder(x) for x in sorted(paths, key=lambda path: -int(path.name.partition("-")[0]))]
+
+    def prune_stages(self, fetchable: Collection[int]) -> None:
+        """Deletes a stage's checkpoints only once this folder holds sound ones of a later stage that has been put away
+        too. A stage's model goes with them, if its number is among those whose end the coordinator keeps."""
+        has_sound_later = False
+        for stage in self._earlier_stages():
+            if has_sound_later:
+                shutil.rmtree(stage.checkpoints, ignore_errors=True)
+                if int(stage.path.name.partition("-")[0]) in fetchable:
+                    shutil.rmtree(stage.model, ignore_errors=True)
+            elif saved_steps(stage.checkpoints):
+                reader = FolderReader(stage)
+                reader.refresh()
+                has_sound_later = bool(reader.losses) and reader.is_sound()
+
+    def checkpoint_for_optimizer(self) -> Path | None:
+        """Finds an earlier stage's checkpoint whose optimizer state suits this stage. After going back, the state of
+        a later step would bring the trouble along."""
+        place = self.place()
+        last_step = place.first_step if place and place.went_back_from is not None else math.inf
+        for stage in self._earlier_stages():
+            suitable = [path for step, path in saved_steps(stage.checkpoints).items() if step <= last_step]
+            if suitable:
+                return suitable[-1]
+        return None

@@ -24,6 +24,7 @@ class StageRecipe(msgspec.Struct):
     origin: dict[str, Any] | None  # of a branch: its parent's identity, weights and position in the data
     corpus: list[CorpusFile]
     position: dict[str, Any] | None = None  # in the data at the stage's start, if its author had the data
+    most_rows: list[int | None] = []  # that each source can give, where a prepared folder holds only part of it
 
     @classmethod
     def of(cls, run: p.Run) -> "StageRecipe":

@@ -32,6 +32,7 @@ class CoordinatorLink(Link):
     def __init__(self, invite: Invite, hello: p.Hello, files: dict[str, bytes]) -> None:
         self._report = p.Report()  # it goes out with each heartbeat
         self._invite, self._hello, self._files = invite, hello, files
+        self.revocations = hello.revocations
         self._timeout = hello.terms.timeout if hello.terms else _FIRST_TIMEOUT
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()  # for the training thread
         self._own: dict[int, bytes] = {}  # this node's messages by turn, until the training thread has the answers
@@ -227,7 +228,8 @@ class CoordinatorLink(Link):
 
     def _handle(self, message: msgspec.Struct) -> None:
         match message:
-            case p.Pulse(waiting_for, wants_weights):
+            case p.Pulse(waiting_for, wants_weights, revocations):
+                self.revocations = self._hello.revocations = revocations
                 self._waiting_for, self.wants_weights = waiting_for, wants_weights
             case p.Welcome(node, terms, stage):
                 self._hello.node, self._hello.stage, self._timeout = node, stage, terms.timeout

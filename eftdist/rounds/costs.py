@@ -21,6 +21,7 @@ _GAIN_BY_NODES = {1: 1.0, 2: 1.79, 4: 3.26, 8: 3.26 * 3.84 / 2.48}
 GAINS_MEASURED_ON = "a model of 1.1M parameters, and past four nodes on one of 58k"
 _ROUNDS_MEASURED = 80  # in the runs behind those gains
 _ROUNDS_LOST = 10  # a run of fewer rounds falls behind by about this many
+PERIODIC_SNAPSHOTS = 8  # that a coordinator keeps, over all stages
 _OWN_COPIES = 4  # of a node's message on its host: as signs and as bytes, for two turns under way
 
 
@@ -65,8 +66,10 @@ class Local(ExchangeKind):
 
 def coordinator_bytes(parameters: int, has_momentum: bool) -> int:
     """Returns the most that a coordinator's folder holds in one stage. In copies of the shared state, that is 1.25 for
-    the newest, 1.5 for turns, and 5 for snapshots. The mean's residual is a further copy of the weights."""
-    return round(4 * parameters * (7.75 * (1 + has_momentum) + 1))
+    the newest, 1.5 for turns, the periodic snapshots, and four more: a recent one, one that is being written, and those
+    before the decay and at the end. The mean's residual is a further copy of the weights."""
+    copies = 1.25 + 1.5 + PERIODIC_SNAPSHOTS + 4
+    return round(4 * parameters * (copies * (1 + has_momentum) + 1))
 
 
 def downloads(nodes: int) -> int:

@@ -1,5 +1,6 @@
 """What a node needs of a link to the others. `gloo_link` and `coordinator_link` are the two kinds."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -26,6 +27,7 @@ class Link:
     bytes_sent = 0  # beyond those that torch.distributed carries
     seconds_waited = 0.0
     wants_weights = False  # the other end is in reach, and lacks some of the shared weights
+    revocations: Sequence[str] = ()  # that a coordinator has asked its nodes to remember
 
     def send(self, turn: int, payload: bytes, last: bool) -> None:
         """Starts this node's message on its way, and returns at once. `last` marks the run's last turn."""

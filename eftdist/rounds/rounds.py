@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from eftdist.errors import BadInput, Failure
+from eftdist.errors import BadInput, Failure, Revoked
 from eftdist.parallel.groups import Meter
 from eftdist.reporter import Reporter
 from eftdist.rounds.budget import Ending
@@ -51,6 +51,8 @@ class Rules:
     alone: Requests
     min_nodes: int
     scratch: Path  # a folder for a copy of a fragment
+    is_mended: bool = False  # a blow-up is the coordinator's to deal with, so this node never gives up by itself
+    rate_factor: float = 1.0  # by which the coordinator has lowered every learning rate
 
 
 class Refusal(BadInput):
@@ -114,8 +116,9 @@ class Rounds:
         """`tokens` are those of all nodes in this step, and `targets` those that this node has predicted."""
         turns, (pauses_alone, saves_alone) = self.turns, self._rules.alone
         pause, save = map(bool, self._node.sum(*self._requests)) if saves_alone else self._requests
-        travels = Requests(pause and not pauses_alone, save and not (saves_alone or self._has_asked_to_save))
-        self._unsent = Requests(*map(max, self._unsent, travels))
+        asks_all_to_pause = pause and not pauses_alone
+        asks_all_to_save = save and not saves_alone and not self._has_asked_to_save
+        self._unsent = Requests(self._unsent.pause or asks_all_to_pause, self._unsent.save or asks_all_to_save)
         self._losses.append(loss)
         self._tokens, self._tokens_a_row = self._tokens + tokens, tokens / self._rules.batch_size
         turns.count_step(targets)
@@ -169,6 +172,8 @@ class Rounds:
                 yield StageOver()
             case p.Refused(why):
                 yield LastChance()
+                if event.is_revoked:
+                    raise Revoked(why)
                 raise Failure(why) if self._roster else Refusal(event)
 
     def _status(self) -> Status:
@@ -270,7 +275,7 @@ class Rounds:
         turns, rules = self.turns, self._rules
         others_go_on = self._has_rows and rules.alone.pause and len(self._roster) > rules.min_nodes
         last_turn = turns.turn + len(turns.fragments) - 1 if others_go_on else turns.next_to_send - 1
-        self._link.post(p.Leaving(last_turn, turns.steps * others_go_on))
+        self._link.post(p.Leaving(last_turn, turns.steps))
         self._has_left = True
         for turn in range(turns.next_to_send, last_turn + 1):
             self._link.send(turn, turns.compose(turn, Status()).to_bytes(), last=False)
@@ -289,6 +294,14 @@ class Rounds:
         self._link.close()
 
     @property
+    def is_mended(self) -> bool:
+        return self._rules.is_mended
+
+    @property
+    def rate_factor(self) -> float:
+        return self._rules.rate_factor
+
+    @property
     def can_save(self) -> bool:
         """While it catches up, a node's weights belong to no one step."""
         return self._catching_up is None
@@ -302,8 +315,11 @@ class Rounds:
         return self.turns.state_dict(in_place=True)
 
     def checkpoint_notes(self) -> dict[str, Any]:
+        if not self._known_nodes:
+            return {}
         membership = {"node": self.turns.index, "known": sorted(self._known_nodes)}
-        return {"membership": membership | {"roster": [x.node for x in self._roster]}} if self._known_nodes else {}
+        membership |= {"roster": [seat.node for seat in self._roster], "revocations": self._link.revocations}
+        return {"membership": membership}
 
     def sum(self, *values: float) -> list[float]:
         return self._node.sum(*values)
@@ -322,9 +338,10 @@ class Rounds:
 
     def publish(self, record: dict[str, Any]) -> None:
         self._published = record
-        if record.get("val_loss") is not None:
+        if "val_loss" in record:
+            loss = p.NOT_FINITE if record["val_loss"] is None else min(record["val_loss"], p.NOT_FINITE)
             samples = [p.Sample(each["prompt"][:4096], each["text"][:4096]) for each in record.get("samples", ())]
-            self._link.post(p.Validated(record["step"], min(record["val_loss"], 1e18), samples))
+            self._link.post(p.Validated(record["step"], loss, samples))
         self._report()
 
     def report_data_place(self, step: int, serialize: Callable[[], bytes]) -> None:

@@ -144,6 +144,10 @@ class FolderReader:
         return None
 
     @property
+    def is_project(self) -> bool:
+        return (self.folder.path / "project.json").exists()
+
+    @property
     def step(self) -> int:
         """A run that is training, or was killed, is ahead of its summary."""
         return max(self.summary.get("step", 0), self.losses[-1].step if self.losses else 0)
@@ -170,9 +174,18 @@ class FolderReader:
         wait_file = self.folder.path / _WAIT_FILE
         with contextlib.suppress(OSError):
             # A process that was killed while it waited has left its file behind.
-            if wait_file.stat().st_mtime >= max(began_at, _modified_at(self.folder.metrics_file)):
+            if wait_file.stat().st_mtime >= began_at:
                 return Reason(f"This node is waiting for {wait_file.read_text('utf-8', 'replace')}.")
         return None
+
+    def is_sound(self) -> bool:
+        """Whether the run's last losses show no trouble. Call `refresh` first."""
+        facts = health.Facts(losses=self.losses, start_loss=self._start_loss, warmup_end=self._warmup_end)
+        has_validated_well = (
+            not self.validations or health.last_good_validation(self.validations) == self.validations[-1].step
+        )
+        is_finite = math.isfinite(self.losses[-1].value) if self.losses else True
+        return has_validated_well and is_finite and health.assess(facts).state == "improving"
 
     def health(self) -> health.Health:
         """Call `refresh` first."""
@@ -187,7 +200,7 @@ class FolderReader:
             start_loss=self._start_loss,
             warmup_end=self._warmup_end,
             round_steps=(self.latest[-1].get("sync_every") or 1) if self.latest else 1,
-            is_project=(self.folder.path / "project.json").exists(),
+            is_project=self.is_project,
             is_finished=self.state == "done",
             gave_up=self._why_it_diverged(),
             waiting=Reason("The run has saved and is paused.", _GO_ON) if self.state == "paused" else None,

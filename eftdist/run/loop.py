@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NoReturn
 
 from eftdist.data.stream.position import DataPosition
 from eftdist.errors import Diverged, Exit, Failure, gist
+from eftdist.health import DIVERGED_AFTER, Loss, last_good_validation
 from eftdist.launcher.rank import Rank
 from eftdist.models.batch import Batch
 from eftdist.rounds.budget import BudgetClock, Ending, Moment
@@ -21,6 +23,7 @@ from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.config.settings import Settings
 from eftdist.run.engines.base import Engine
 from eftdist.run.feed import Feed
+from eftdist.run.folder_state import note_wait
 from eftdist.run.peers import Peers
 from eftdist.run.recorder import Recorder
 from eftdist.run.samples import write_samples
@@ -28,9 +31,7 @@ from eftdist.run.start import Start
 from eftdist.run.waiting import StepOutcome, follow
 from eftdist.units import parse_duration
 
-DIVERGED_AFTER = 20  # skipped steps in a row
 _FORESEE_EVERY = 10  # steps
-_FAR_WORSE = 1.25  # times the best validation loss so far
 
 
 def train(trainer: "Trainer") -> Exit:
@@ -40,11 +41,12 @@ def train(trainer: "Trainer") -> Exit:
     leaves = False
     while trainer.step < trainer.last_step and not leaves and trainer.wait_for_rows():
         for step, batch in trainer.batches():
-            lr, logs = trainer.schedule.rate(step), trainer.logs(step)
+            lr, logs = trainer.schedule.rate(step) * peers.rate_factor, trainer.logs(step)
             trainer.recorder.before_step(logs)
             trainer.count(batch)
             peers.before_step(Requests(trainer.rank.wants_pause(), trainer.save_is_overdue()))
-            loss = engine.step(batch, lr)
+            with trainer.while_compiling():
+                loss = engine.step(batch, lr)
             outcome = trainer.follow(peers.after_step(loss, batch.tokens, batch.targets))
 
             trainer.keep_time()
@@ -84,6 +86,7 @@ class Trainer:
     saved_at: float  # by time.monotonic
     saved_step: int  # the last whose save began. Unlike the saver's, it is the same on every rank at every moment
     clock: BudgetClock | None  # under --budget, unless a coordinator keeps the time
+    will_compile: bool  # in its next step
 
     @property
     def last_step(self) -> int:
@@ -100,9 +103,18 @@ class Trainer:
             self.recorder.add_validation(0, self.validate())
 
     def follow(self, events: Iterator[Event]) -> StepOutcome:
-        self.outcome = follow(events, self.rank, self.settings.join_timeout, self._save_at_once)
+        self.outcome = follow(events, self.rank, self.settings.join_timeout, self._save_at_once, self._note_wait)
         self.recorder.discount(self.outcome.untrained)
         return self.outcome
+
+    def _note_wait(self, reason: str | None) -> None:
+        if self.lock:
+            note_wait(self.recorder.folder, reason)
+
+    def while_compiling(self) -> AbstractContextManager[None]:
+        """A compiled run's first step takes minutes. No work is unsaved then, so a signal may end it at once."""
+        will_compile, self.will_compile = self.will_compile, False
+        return self.rank.interruptible() if will_compile else nullcontext()
 
     def keep_time(self) -> None:
         """Under --budget, follows the ending that the coordinator, or else the first rank, now foresees."""
@@ -137,7 +149,7 @@ class Trainer:
     def wait_for_rows(self) -> bool:
         """Returns False if the run is asked to pause first. A long wait begins with a save."""
         waits = self.feed.load(self.step + 1, self.settings.steps)
-        if follow(waits, self.rank, math.inf, self._save_at_once).pause:
+        if follow(waits, self.rank, math.inf, self._save_at_once, self._note_wait).pause:
             self.outcome = StepOutcome(pause=True)
             return False
         self.recorder.note_wait_for_rows(self.feed.waited_seconds)
@@ -195,17 +207,17 @@ class Trainer:
             line |= self.validate()
             self._watch_validation(step, line["val_loss"])
         self.recorder.write(line)
-        if step == self.schedule.last_step and not math.isfinite(line.get("val_loss", 0)):
+        if step == self.schedule.last_step and not math.isfinite(line.get("val_loss", 0)) and not self.peers.is_mended:
             self._give_up(step, "the final validation loss is not finite")
 
     def _watch_validation(self, step: int, loss: float) -> None:
         """Pruning would soon delete every checkpoint from before the model got worse, so keep the last of those."""
-        best = min(self.recorder.validation_losses().values(), default=math.inf)
-        if loss <= _FAR_WORSE * best or best == math.inf:
-            self.saver.last_good_step = None
+        before = self.recorder.validation_losses()
+        good = last_good_validation([Loss(*each) for each in (before | {step: loss}).items()])
+        self.saver.last_good_step = None if good == step else good
+        if good in (None, step):
             return
-        good = max(each for each, before in self.recorder.validation_losses().items() if before <= _FAR_WORSE * best)
-        self.saver.last_good_step = good
+        best = min(before.values())
         self.rank.reporter.warn(
             f"the validation loss is {loss:.3f} at step {step:,}, and was as low as {best:.3f}. It was last good "
             f"at step {good:,}, so the checkpoint nearest to that is kept, and --branch-from goes on from it."
@@ -227,7 +239,7 @@ class Trainer:
         due = leaves or requested or step in self.schedule.milestones or _due(step, s.save_every)
         # Reading the count waits for the device, so not on every step.
         skipping = self.peers.skipped()[1] if due or self.logs(step) or _due(step, DIVERGED_AFTER) else 0
-        if skipping >= min(DIVERGED_AFTER, max(2, s.steps // 2)):
+        if skipping >= min(DIVERGED_AFTER, max(2, s.steps // 2)) and not self.peers.is_mended:
             self._give_up(step, f"the last {skipping} steps had a gradient that was not finite")
         due = due and (leaves or not skipping)  # a run in trouble must not push its good checkpoints out
         if due or not self.saver.busy():

@@ -24,6 +24,8 @@ class EveryStep:
     """For `dense`, `onebit` and `vote`, whose engine does the exchanging. It has the methods of `Rounds`."""
 
     can_save = True
+    is_mended = False
+    rate_factor = 1.0
     bytes_sent = 0  # beside the engine's
     ending: Ending | None = None  # under --budget, as its clock last foresaw
 

@@ -68,7 +68,7 @@ class Start:
             source=source,
             parent=parent,
             weights=weights,
-            weights_are_remote=bool(record),
+            weights_are_remote=bool(record or (stated and stated.get("went_back"))),
             is_fine_tuning=bool(settings.fork_from),
             origin=origin,
             stated=stated or {},

@@ -276,4 +276,5 @@ def start_trainer(job: Job, rank: Rank, membership: Membership | None = None) ->
         saved_at=time.monotonic(),
         saved_step=step if is_own else 0,
         clock=clock,
+        will_compile=plan.compiled,
     )

@@ -21,11 +21,20 @@ class StepOutcome:
     untrained: int = 0  # tokens that were counted, and that no node trained on
 
 
-def follow(events: Iterator[Event], rank: Rank, timeout: float, save: Callable[[bool], None]) -> StepOutcome:
-    """`save` is called where work could otherwise be lost, with whether the checkpoint must be kept for good."""
+def follow(
+    events: Iterator[Event],
+    rank: Rank,
+    timeout: float,
+    save: Callable[[bool], None],
+    note_wait: Callable[[str | None], None],
+) -> StepOutcome:
+    """`save` is called where work could otherwise be lost, with whether the checkpoint must be kept for good.
+    `note_wait` is called with the reason for a long wait, and with None once that wait is over."""
     outcome, since, remind_after = StepOutcome(), None, NOTICE_SECONDS
     for event in events:
         if not (isinstance(event, Wait) and event.reason):
+            if remind_after > NOTICE_SECONDS:
+                note_wait(None)
             since, remind_after = None, NOTICE_SECONDS
         match event:
             case Requests():
@@ -51,6 +60,9 @@ def follow(events: Iterator[Event], rank: Rank, timeout: float, save: Callable[[
                     break
                 if reminds:
                     rank.reporter.note(f"Waiting for {reason}.")
+                    note_wait(reason)
                     save(False)
                     remind_after += REMIND_SECONDS
+    if remind_after > NOTICE_SECONDS:
+        note_wait(None)
     return outcome

@@ -30,6 +30,8 @@ ExecStart={line}
 # At boot, the network or a disk may not be there yet, so any failure is tried again.
 Restart=on-failure
 RestartSec=30
+# A revoked invite never works again.
+RestartPreventExitStatus={revoked}
 # To stop, only the first process gets the signal. It has its ranks save, and then exits with this code.
 KillMode=mixed
 TimeoutStopSec=10min
@@ -75,6 +77,7 @@ def unit_text(command: str, arguments: list[str]) -> str:
         environment=" ".join(map(_quoted, variables)),
         line=" ".join(map(_quoted, words)),
         paused=int(Exit.PAUSED),
+        revoked=int(Exit.REVOKED),
     )
 
 

@@ -34,6 +34,7 @@ SCRIPTS = {
     "muon_ranks": ("--out out --model llama-9m --ranks 2", "muon_ranks.json"),
     "nodes.gain": (f"{BRIEF} 2", "gain.png"),
     "nodes.long_run": (f"{BRIEF} 4 --nodes 6,2", "long_run.json"),
+    "nodes.mending": (f"{BRIEF} 8", "mending.json"),
     "nodes.outer_defaults": (f"{BRIEF} 2 --nodes 2", "outer_defaults.json"),
     "overheads": (f"{BRIEF} 12", "save.json"),
     "page": ("--out out --smoke", "page.json"),

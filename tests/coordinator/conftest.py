@@ -53,9 +53,13 @@ class Homes:
         ) as pool:
             return pool.submit(function, *arguments).result()
 
+    @property
+    def invite(self):
+        return Invite.read(self.cli.folder / "hub/invite")
+
     def status(self):
         """Every look also checks that the run has not gone back."""
-        status = self.at_home(HOMES, visitor.status, Invite.read(self.cli.folder / "hub/invite"))
+        status = self.at_home(HOMES, visitor.status, self.invite)
         assert status["step"] >= self.highest_step or status["state"] != "training", status
         self.highest_step = max(self.highest_step, status["step"])
         return status

@@ -9,9 +9,10 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -96,9 +97,10 @@ class Histories(RuleBasedStateMachine):
                     box.turns.move_to(history.step, history.head)
                     box.member.needs = history.head
             stage.roll.tick(self.now)
-        snapshot = stage.due_snapshot() or (history.needs_recent_snapshot() and stage.snapshot("recent"))
+        snapshot = stage.due_snapshot() or stage.due_background_snapshot()
         if snapshot and (model := history.open_model()):
             history.write_snapshot(snapshot, model)
+            self.project.thin_out()
             history.forget_old_turns(history.head)
         for box in present if stage.roll.is_finished else ():
             if box.member.state == State.TRAINING:
@@ -149,14 +151,14 @@ class Histories(RuleBasedStateMachine):
 
     @precondition(lambda self: self.project.stage.roll.awaited())
     @rule(count=st.integers(1, 12), dies_before=st.sampled_from([None, None, None, "flush", "telling"]))
-    def take_turns(self, count, dies_before):
+    def take_turns(self, count, dies_before, loss=3.0):
         for left in reversed(range(count)):
             stage, uploads = self.project.stage, {}
             for node in stage.roll.awaited():
                 turns = self.boxes[node].turns
                 for _, w in turns.state.local.change(turns.state.whole):
                     w.add_(torch.rand(w.shape, generator=self.chance) - 0.5, alpha=0.01)
-                payload = turns.compose(stage.history.head, Status())._replace(tokens=1).to_bytes()
+                payload = turns.compose(stage.history.head, Status(loss))._replace(tokens=1).to_bytes()
                 (draft := self.project.ledger.new_draft()).write_bytes(payload)
                 uploads[node] = Upload(draft.name, draft, "invite", len(payload), len(payload), 1.0)
             if not uploads:
@@ -230,3 +232,127 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(max_examples=40, stateful_step_count=40)
+
+
+class Projects(RuleBasedStateMachine):
+    """The same boxes over many stages: blow-ups, going back, restores across stages, and revocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.world, self.loss, self.revoked, self.known = Histories(), 3.0, set(), []
+        self.world.patch.setattr(Histories, "hello", self.hello)
+        self.runs, self.best = {}, None  # each stage's description by its id; the weights that last validated well
+
+    def teardown(self):
+        self.world.teardown()
+
+    @property
+    def project(self):
+        return self.world.project
+
+    def hello(self, box, stage):
+        first = small_run(parameters=[p.Parameter("w", [256], 0)], blocks=2, fragments=FRAGMENTS, mends_itself=True)
+        run = copy.deepcopy(self.runs.get(stage and stage.id, first))
+        position = p.TurnPosition(box.turns.steps, box.turns.turn, box.turns.schedule, box.turns.hash)
+        position = None if box.turns.hash == "no weights" else position
+        terms = p.Terms(1, 1, 1e9)
+        return p.Hello(
+            str(self.world.now), box.turns.index, 1, None, run, terms, position, stage=stage, revocations=self.known
+        )
+
+    def follow(self, node):
+        """Does what `eftdist join` would."""
+        box, stage = self.world.boxes[node], self.project.stage
+        if stage and box.stage != stage.name and (not box.stage or box.stage.number <= stage.name.number):
+            box.stage, box.member, box.turns.hash = stage.name, None, "no weights"
+        self.project.repeat_revocations(self.hello(box, box.stage))
+        if not (stage and stage.history.record.stopped_because):
+            self.world.come(node)
+            self.runs[self.project.stage.name.id] = self.project.stage.run
+        assert all(self.project.people[name].is_revoked for name in self.revoked)
+
+    def next_stage(self):
+        self.world.acknowledged, self.world.finished = None, {}
+        for box in self.world.boxes:
+            box.member = None
+        self.follow(0)
+
+    @initialize()
+    def begin(self):
+        for name in ("Ann", "Bob"):
+            self.project.invite(name, watch_only=False)
+        self.follow(0)
+        self.train(30)
+        self.world.back_up()
+
+    @rule(node=NODES)
+    def come(self, node):
+        self.follow(node)
+
+    @rule(turns=st.integers(1, 60))
+    def train(self, turns, loss=3.0):
+        stage = self.project.stage
+        if stage.roll.awaited() and not stage.history.record.stopped_because:
+            self.world.take_turns(turns, None, loss)
+            stage.note_validation(p.Validated(stage.history.step, loss, []))
+            if loss == 3.0 and not stage.verdict.should_go_back:
+                self.best = self.project.lineage.last_before(stage.history.step)
+
+    @rule()
+    def blow_up(self):
+        before = self.project.stage
+        self.train(1)  # a stage that begins at step 0 has no loss yet to rise from
+        self.train(110, loss=50.0)
+        if before.needs_mending:
+            self.project.mend()
+            if self.project.stage is not before:
+                assert self.project.stage.run.first_step <= before.history.step - 100
+                self.next_stage()
+        assert before is not self.project.stage or before.history.record.stopped_because or not before.roll.awaited()
+
+    @rule(share=st.floats(0, 1))
+    def go_back(self, share):
+        stage = self.project.stage
+        start = self.project.lineage.last_before(
+            int(share * min(stage.history.step, self.best.step if self.best else 0))
+        )
+        if start and stage.roll.progress and not stage.history.shared.missing():
+            run = msgspec.structs.replace(stage.run, first_step=start.step, mending=None)
+            self.project.begin_next(p.NextStage(run, None), start)
+            self.best = start
+            self.next_stage()
+
+    @rule(name=st.sampled_from(["Ann", "Bob"]))
+    def revoke(self, name):
+        self.project.revoke(name)
+        self.revoked.add(name)
+        self.known = self.project.revocations()
+
+    @rule(node=NODES, is_restored=st.booleans())
+    def restart(self, node, is_restored):
+        if is_restored:
+            shutil.rmtree(self.world.hub)
+            shutil.copytree(self.world.root / "backup", self.world.hub)
+            self.best = None
+        self.world.power_cut(zeroes=True) if not is_restored else self.world.restart()
+        self.follow(node)
+
+    @invariant()
+    def the_last_good_weights_survive(self):
+        if self.best:
+            kept = self.project.lineage.last_before(self.project.stage.history.step + 1, not_before=self.best.step)
+            kept = kept and self.project.lineage.last_before(self.best.step)
+            assert kept and kept.blobs == self.best.blobs and all(map(self.project.ledger.is_sound, kept.blobs))
+
+    @invariant()
+    def boxes_that_train_have_the_projects_weights(self):
+        history = self.project.stage.history
+        for box in self.world.boxes:
+            if box.member and box.member.state == State.TRAINING and not history.shared.missing():
+                assert box.turns.checksums() == [history.checksum_at(x, history.head) for x in range(FRAGMENTS)]
+
+
+TestProjects = pytest.mark.slow(Projects.TestCase)
+TestProjects.settings = settings(
+    max_examples=8, stateful_step_count=10, phases=[Phase.generate], report_multiple_bugs=False
+)

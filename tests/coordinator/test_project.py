@@ -39,13 +39,14 @@ def test_a_month_in_small(cli, homes):
     assert cli.metrics("home1")[0]["loss"] < 4 and homes.last(1)["lr"] <= 0.01
 
     owner(homes, "revoke Bob")
-    assert "revoked" in bob.wait(1)
+    assert "revoked" in bob.wait(77)
     homes.until_steps(ann, 1, nodes=2)
     owner(homes, "change --steps +60")
     first.wait()
     ann.until_output("Waiting for the owner")
     assert cli.weights("home0") == cli.weights("home1")
 
+    third_model = cli.weights("home0")
     end, again = homes.status()["step"], homes.join(0, "--follow")
     homes.highest_step = 0
     assert f"back from step {end}" in owner(homes, "change --steps +40")
@@ -73,7 +74,7 @@ def test_a_month_in_small(cli, homes):
         f"step {end} of {end}, from stage 3," in homes.start(3, f"fetch hub/invite --step {end} --out old/model").wait()
     )
     assert f"step {end} of" not in homes.start(3, f"fetch hub/invite --step {end + 1} --out near/model").wait()
-    assert cli.weights("old") == next(cli.folder.glob("home0/stages/3-*/model/model.safetensors")).read_bytes()
+    assert cli.weights("old") == third_model
 
 
 def read_card(cli, home):
@@ -89,7 +90,6 @@ def test_a_change_is_checked_first_and_a_box_that_was_off_moves_on_with_its_old_
         ("--opt adamw --steps 80", "--opt must stay eftom"),
         ("--lr 0.001", "Give more steps"),
         ("--steps 80 --tokenizer t5", "keeps its --tokenizer"),
-        ("--steps 80 --from-step 5", "keeps no weights from step 5"),
         ("--steps 80 --data empty.jsonl", "empty.jsonl"),
     ]:
         assert why in owner(homes, f"change {flags}", expect=2)

@@ -182,7 +182,7 @@ def test_with_the_run_forgotten_a_checkpoint_waits_for_those_that_may_be_ahead_u
     run = Run(2, 1)
     run.come(1, 11, known_nodes=[0, 1])
     run.wait(100 * TIMEOUT, [1])
-    assert not run.training and "node 0, which may hold later steps than 22" in run.roll.waiting_for()
+    assert not run.training and "node 0, which may have a newer checkpoint than step 22" in run.roll.waiting_for()
     run.leave(1)
     run.come(1, 11, known_nodes=[0, 1], accepts_gaps=True)
     run.wait(TIMEOUT + 1, [1])

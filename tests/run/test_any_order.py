@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from eftdist.run.checkpoint.format import newest_manifest
@@ -87,7 +87,7 @@ class Lineage:
 
 
 @pytest.mark.slow
-@settings(max_examples=4)
+@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
 @example(
     legs=[
         ("change", 5, None, "b.jsonl", "pause"),

@@ -15,6 +15,7 @@ Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 Token = Annotated[str, Meta(pattern="^[0-9a-z-]{1,80}$")]  # which is safe as a file's name
 UNNAMED = "unnamed"
 DATA_CHUNK_BYTES = 2**18
+NOT_FINITE = 1e18  # stands for such a loss in a message
 
 
 class StageName(Struct, frozen=True):
@@ -57,6 +58,15 @@ class SharedFile(Struct):
     size: Count
 
 
+class Mending(Struct):
+    """Why the coordinator began a stage by itself, with the recipe of the stage before."""
+
+    attempt: Positive  # counts the tries since the run last got past the step at which it had failed
+    rate_factor: Amount  # on every learning rate of the recipe
+    cause: str
+    data_place: bytes | None  # where the failed stage last stood in its data. The new stage takes the rows after it
+
+
 class Run(Struct, kw_only=True):
     """All that a coordinator needs to know of one stage. The first node gives it, or the owner for a later stage."""
 
@@ -80,6 +90,10 @@ class Run(Struct, kw_only=True):
     outer_lr: Amount | None = None  # None follows the number of nodes
     outer_beta: Amount = 0.0
 
+    mends_itself: bool = False  # after a blow-up, the coordinator goes back to its last good snapshot
+    went_back_from: Count | None = None  # the step that the project had reached, if this stage begins before it
+    mending: Mending | None = None
+
     # The coordinator only compares, stores or passes on the rest.
     recipe: bytes = b""  # what a newcomer needs to set itself up. `member.recipe` packs that of `eftdist pretrain`
     must_match: dict[str, Any] = {}  # settings and fingerprints, by name
@@ -87,6 +101,10 @@ class Run(Struct, kw_only=True):
     about: dict[str, Any] = {}  # for the model's card
     shared_files: list[SharedFile] = []
     is_draft: bool = False  # the owner wrote it without the data, so the stage's first node completes it
+
+    @property
+    def rate_factor(self) -> float:
+        return self.mending.rate_factor if self.mending else 1.0
 
     def matches(self, must_match: dict[str, Any]) -> bool:
         """A name that only one side knows, as between releases, is left out."""
@@ -151,6 +169,7 @@ class Hello(_Message):
     speed: Amount = 0.0  # rows a second, in its forward and backward passes alone
     stage: StageName | None = None  # None where its folder is new
     is_anonymous: bool | None = None  # None leaves its member's wish as it is
+    revocations: list[str] = []  # as a `Pulse` last gave them, for a coordinator that was restored from a backup
 
 
 class Heartbeat(_Message):
@@ -205,14 +224,14 @@ class Leaving(_Message):
     """The node takes no more rows. Its last messages follow, and then it closes the connection."""
 
     last_turn: int  # −1 from a node that has written the finished model
-    step: Count = 0  # the last whose work it hands in
+    step: Count = 0  # the last that it has taken
 
 
 # From a visitor, in place of `Hello`.
 
 
 class Ask(_Message):
-    what: Literal["run", "status", "history", "model", "rights"]  # the last is refused to all but the owner
+    what: Literal["run", "stage", "status", "history", "model", "rights"]  # the last is refused to all but the owner
     step: Count | None = None  # as of the last snapshot that is not past it, and not as of now
 
 
@@ -291,6 +310,7 @@ class Refused(_Message):
     may_pass: bool = False  # asking again later may succeed
     run: Run | None = None  # where the node differs from it
     is_stage_over: bool = False
+    is_revoked: bool = False
 
 
 class Pulse(_Message):
@@ -298,6 +318,7 @@ class Pulse(_Message):
 
     waiting_for: str | None  # why the run, or this node, cannot go on now
     wants_weights: bool  # the coordinator lacks some of the shared weights
+    revocations: list[str] = []  # one for each revoked invite. Only the owner's secret can make or read one
 
 
 class TakeRows(_Message):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from eftdist.errors import BadInput, Failure
+from eftdist.errors import BadInput, Failure, Revoked
 from eftdist.rounds.budget import Ending
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.connection import CONNECTION_ERRORS, Connection, WrongSecret, connect, explain
@@ -39,10 +39,28 @@ class Description(NamedTuple):
         return self.ending.step if self.ending else self.run.steps
 
 
+class Outline(NamedTuple):
+    """The little that a waiting box needs to know of its project."""
+
+    stage: p.StageName
+    step: int
+    is_done: bool
+    has_model: bool
+    stopped_because: str | None  # the project has given up mending itself
+
+
+def error_for(refused: p.Refused) -> Failure:
+    if refused.may_pass:
+        return NotYet(refused.why)
+    if refused.is_revoked:
+        return Revoked(refused.why)
+    return BadInput(refused.why)
+
+
 async def _expect(connection: Connection, kind: type[Answer]) -> Answer:
     message = await connection.receive(_SILENCE_SECONDS)
     if isinstance(message, p.Refused):
-        raise NotYet(message.why) if message.may_pass else BadInput(message.why)
+        raise error_for(message)
     if not isinstance(message, kind):
         raise msgspec.ValidationError(f"expected {kind.__name__}")
     return message
@@ -87,6 +105,10 @@ def describe(invite: Invite, step: int | None = None) -> Description:
 
 def ask(invite: Invite, request: msgspec.Struct) -> dict[str, Any]:
     return _visit(invite, request, lambda connection: _expect(connection, p.Answer)).content
+
+
+def outline(invite: Invite) -> Outline:
+    return msgspec.convert(ask(invite, p.Ask("stage"))["outline"], Outline)
 
 
 def status(invite: Invite) -> dict[str, Any]:

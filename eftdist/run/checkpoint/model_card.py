@@ -72,6 +72,9 @@ def _story(story: dict[str, Any]) -> list[str]:
     ]
     parts = ["## Stages", _table(["stage", "steps", "data"], stages)] if len(stages) > 1 else []
     credits = sorted(story["members"].items(), key=lambda member: -member[1])
+    unnamed = story["tokens"] - sum(story["members"].values())
+    if any(story["members"].values()) and unnamed > len(credits):  # more than rounding leaves
+        credits.append(("others", unnamed))
     rows = [[_plain(name), f"{tokens:,}", f"{tokens / story['tokens']:.0%}"] for name, tokens in credits if tokens]
     return parts + (["## Trained by", _table(["member", "tokens", "share"], rows)] if rows else [])
 
