@@ -6,6 +6,7 @@ import time
 from typing import Annotated, Any
 
 import typer
+from rich.columns import Columns
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
@@ -19,6 +20,14 @@ from eftdist.tools.page.words import NONE
 from eftdist.units import printable, show_bit_rate, show_bytes, show_count, show_waiting
 
 _WATCH_SECONDS = 2
+_HEALTH_STYLES = {
+    "improving": "bold green",
+    "done": "bold green",
+    "waiting": "bold yellow",
+    "stalled": "bold yellow",
+    "worsening": "bold red",
+    "diverged": "bold red",
+}
 
 
 def _node_row(node: dict[str, Any]) -> list[str]:
@@ -36,18 +45,27 @@ def _node_row(node: dict[str, Any]) -> list[str]:
     ]
 
 
-def _lines(status: dict[str, Any]) -> list[str]:
-    if "error" in status:
-        return [f"Waiting: {status['error']}."]
-    can_fetch = status["state"] == "done" and status.get("has_model")
-    figures = [f"{name[0].upper()}{name[1:]}: {value}." for name, value in words.figures(status).items()]
-    figures += [f"A round takes {status['sync_every']:,} steps."] if status.get("sync_every") else []
-    headline = f"{words.headline(status)}." + (" `eftdist fetch` gets the model." if can_fetch else "")
-    return [headline, " ".join(figures), words.notice(status)]
+def _figures(status: dict[str, Any]) -> RenderableType:
+    """Each figure is a cell, so that no line breaks within one."""
+    figures = [f"{name[0].upper()}{name[1:]}: {value}" for name, value in words.figures(status).items()]
+    if status.get("sync_every"):
+        figures.append(f"Steps in a round: {status['sync_every']:,}")
+    return Columns(map(Text, figures), padding=(0, 3))
 
 
 def draw_status(status: dict[str, Any]) -> RenderableType:
-    parts: list[RenderableType] = [Text(printable(line)) for line in _lines(status) if line]
+    if "error" in status:
+        return Text(printable(f"Out of touch with the run: {status['error']}."))
+    health, position = status["health"], words.position(status)
+    summary = (f"{health['summary']}.", _HEALTH_STYLES[health["state"]])
+    parts: list[RenderableType] = [Text.assemble(summary, " ", printable(health["cause"]))]
+    lines = [health["advice"], position and f"{position}.", words.notice(status)]
+    if status["state"] == "done" and status.get("has_model"):
+        lines.append("`eftdist fetch` gets the model.")
+    parts += [Text(printable(line)) for line in lines if line]
+    parts.append(_figures(status))
+    if stages := words.stage_lines(status):
+        parts += ["", *(Text(printable(line)) for line in stages)]
     if status.get("members"):
         parts += ["", terminal.make_table(words.MEMBER_HEADER, words.member_rows(status["members"]))]
     if status.get("nodes"):
@@ -69,7 +87,7 @@ def status(
         ),
     ] = None,
 ) -> None:
-    """Show a run's step, losses and time left, and each member's state, speed and share."""
+    """Show how a run is going, its step, losses and time left, and each member's state, speed and share."""
     if serve is not None and (as_json or watch):
         raise BadInput("--serve shows the run on a page, so leave out --json and --watch")
     from eftdist.rounds.net.visitor import NotYet

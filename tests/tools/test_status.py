@@ -9,6 +9,7 @@ import signal
 import socket
 import urllib.error
 import urllib.request
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pytest
 from eftdist.cli import terminal
 from eftdist.cli.status import draw_status
 from eftdist.errors import BadInput
+from eftdist.health import Health
 from eftdist.rounds.net import visitor
 from eftdist.storage import lock_folder, write_json
 from eftdist.tools.page import board, server
@@ -28,6 +30,7 @@ SHOWN_NAME = NAME.replace("\x1b", "\\x1b")
 STATUS = {
     **{"state": "training", "stage": 2, "step": 150, "steps": 200, "waiting_for": None, "nodes": []},
     **{"loss": 3.25, "val_loss": 3.5, "val_step": 100, "tokens_per_s": 4000, "seconds_left": 7200},
+    "health": asdict(Health("improving", "Going well", "The loss has fallen.")),
     "members": [
         {"name": NAME, "tokens": 1000, "state": "away", "tokens_per_s": None},
         {"name": "den", "tokens": 3000, "state": "training", "tokens_per_s": 4000},
@@ -41,6 +44,7 @@ HISTORY = {
             "tokens": 9 * step,
             "loss": 9 - step / 30,
             "val_loss": 3.5 if step == 100 else None,
+            "is_discarded": stage == 1 and step > 100,
         }
         for stage, steps in ((1, range(10, 130, 10)), (2, range(110, 160, 10)))
         for step in steps
@@ -56,7 +60,7 @@ def stand_in(with_charts):
         return json.loads(Path("coordinator.json").read_text())[what]
 
     visitor.status, visitor.history = partial(answer, "status"), partial(answer, "history")
-    board.LOOK_SECONDS = 0.05
+    server.LOOK_SECONDS = 0.05
     if not with_charts:
         server.embedding_script = lambda: "// built in seconds"
 
@@ -85,7 +89,8 @@ def get(url, data=None, **headers):
 def test_the_terminal_shows_the_stage_and_each_members_share(capsys):
     terminal.show(draw_status(STATUS))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0] == "Training, at step 150 of 200, in stage 2." and "Time left: 2.0 h." in lines[1]
+    assert lines[:2] == ["Going well. The loss has fallen.", "Step 150 of 200, in stage 2."]
+    assert "Time left: 2.0 h" in lines[2]
     assert lines[-2:] == ["den training 4k 3k 75%", f"{SHOWN_NAME} away – 1k 25%"]
 
 
@@ -96,10 +101,10 @@ def test_a_folder_gives_the_status_of_its_run(cli):
     assert (status["loss"], status["val_loss"], status["val_step"]) == (lines[4]["loss"], lines[3]["val_loss"], 4)
     assert status["members"][0]["tokens"] == lines[4]["tokens"]
     _, link = serve(cli, free_port(), "run")
-    assert json.loads(get(link + "now.json")[1])["headline"] == "Paused at step 5 of 6"
+    assert json.loads(get(link + "now.json")[1])["health"] == status["health"]["state"] == "waiting"
     assert len(json.loads(get(link + "history.json")[1])["samples"]) == len(lines[3]["samples"]) > 0
     cli("pretrain --resume --out run")
-    assert "Done, at step 6 of 6.\n" in cli("status run --watch")
+    assert "Finished. The model is ready.\nStep 6 of 6.\n" in cli("status run --watch")
 
 
 @pytest.mark.parametrize("run", ["format-1/undisturbed", "format-2/nodes/node1"])
@@ -177,8 +182,11 @@ def test_served_to_others_it_needs_the_token_which_outlasts_a_restart(cli):
     assert {get(root + path)[0] for path in ("", "now.json", f"{token[:-1]}/now.json", "%C3%A9/")} == {403}
     os.kill(command.process.pid, signal.SIGTERM)
     command.wait()
-    assert serve(cli, f"0.0.0.0:{port}")[1] == link
-    assert [path.stat().st_mode & 0o777 for path in cli.folder.glob("eftdist/pages/*")] == [0o600]
+    again, same_link = serve(cli, f"0.0.0.0:{port}", where=f"eftdist://{'s' * 32}@127.0.0.1:1")
+    [kept] = cli.folder.glob("eftdist/pages/*")
+    assert same_link == link and kept.stat().st_mode & 0o777 == 0o600
+    kept.unlink()
+    assert "the page has stopped" in again.wait(2)
 
 
 @pytest.mark.slow
@@ -190,7 +198,7 @@ def test_the_page_follows_the_run_on_a_phone_and_names_stay_text(cli):
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 740})
         trouble, expect = [], playwright.expect
-        expect.set_options(timeout=60_000)
+        expect.set_options(timeout=30_000)
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         page.on("request", lambda request: request.url.startswith(link) or trouble.append(request.url))
@@ -199,7 +207,7 @@ def test_the_page_follows_the_run_on_a_phone_and_names_stay_text(cli):
         expect(page.locator("#alert")).to_contain_text("cannot reach the coordinator")
 
         tell(cli, members=[*STATUS["members"], {"name": "unused", "tokens": 0, "state": "away", "tokens_per_s": None}])
-        expect(page.locator(".role-legend-label")).to_have_text(["stage 1", "stage 2"])
+        expect(page.locator(".role-legend-label")).to_have_text(["stage 1", "stage 2", "discarded"])
         expect(page.locator("#alert")).to_be_hidden()
         expect(page.locator("#members td:first-child")).to_have_text(["den", SHOWN_NAME])
         expect(page.locator("#members td:last-child")).to_have_text(["75%", "25%"])
@@ -209,13 +217,13 @@ def test_the_page_follows_the_run_on_a_phone_and_names_stay_text(cli):
         dots = page.locator(".mark-symbol.role-mark").first.locator("path")
         expect(dots).to_have_count(1)
         more = HISTORY | {"losses": [*HISTORY["losses"], HISTORY["losses"][-1] | {"step": 160, "val_loss": 3.4}]}
-        tell(cli, more, state="waiting", waiting_for="a node")
-        expect(page.locator("#notice")).to_have_text("Waiting for a node.")
+        tell(cli, more, health=asdict(Health("waiting", "Waiting", "A node is missing.")))
+        expect(page.locator("#cause")).to_have_text("A node is missing.")
         expect(dots).to_have_count(2)
 
         (cli.folder / "coordinator.json").unlink()
         expect(page.locator("#alert")).to_contain_text("What you see is from")
-        expect(page.locator("h1")).to_have_text("Standing still at step 150 of 200, in stage 2")
+        expect(page.locator("h1")).to_have_text("Waiting")
         assert trouble == []
         command.process.kill()
         expect(page.locator("#alert")).to_contain_text("the machine that serves this page")

@@ -4,6 +4,7 @@
 const LOOK_MS = 2000;
 const PATIENCE_MS = 15000;
 const AXIS_PIXELS = 55;
+const DAY_AND_TIME = { weekday: "short", day: "numeric", month: "short", hour: "numeric", minute: "2-digit" };
 // With `ast`, Vega interprets its expressions, so the page can forbid eval. Its menu would link to an outside host.
 const EMBEDDING = { ast: true, actions: false, renderer: "svg", mode: "vega-lite", logLevel: 1 };
 
@@ -17,8 +18,15 @@ function element(tag, ...children) {
   return made;
 }
 
+// Backticks mark a command. A line may break between its words, and not at the hyphen of a flag.
+function withCommands(text) {
+  const command = (part) => element("code", ...part.split(/( )/).map((word) => word.trim() ? element("span", word) : word));
+  return text.split("`").map((part, index) => (index % 2 ? command(part) : part));
+}
+
 function say(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
+  if (byId(id).dataset.text !== text) byId(id).replaceChildren(...withCommands(text));
+  byId(id).dataset.text = text;
   byId(id).hidden = !text;
 }
 
@@ -38,14 +46,20 @@ function sample({ prompt, text }) {
   return element("p", element("b", prompt), goesOn ? "" : "\n", text);
 }
 
+function figure([name, value], end) {
+  if (name === end.name) value = new Date(1000 * end.at).toLocaleString([], DAY_AND_TIME);
+  return element("div", element("dt", name), element("dd", value));
+}
+
 function showNow(now) {
-  document.title = `${now.headline} · eftdist`;
-  document.body.dataset.state = now.state;
-  for (const id of ["alert", "headline", "notice"]) say(id, now[id]);
+  document.title = `${now.headline} · ${now.position || "eftdist"}`;
+  document.body.dataset.health = now.health;
+  for (const id of ["headline", "cause", "advice", "notice", "position"]) say(id, now[id]);
   byId("progress").hidden = now.progress === null;
   byId("progress").firstChild.style.width = `${100 * now.progress}%`;
-  fill("figures", now.figures.map(([name, value]) => element("div", element("dt", name), element("dd", value))));
+  fill("figures", now.figures.map((each) => figure(each, now.end)));
   fill("members", now.members.map(memberRow), "members-part");
+  fill("stages", now.stages.map((line) => element("p", line)), "stages-part");
 }
 
 function showHistory(history) {
@@ -70,7 +84,7 @@ async function draw() {
     drawn = { layout, rows, result: await vegaEmbed("#chart", spec, EMBEDDING) };
   } else if (drawn.rows !== rows) {
     drawn.rows = rows;
-    await drawn.result.view.data("curves", structuredClone(rows)).runAsync(); // which keeps the viewer's zoom
+    await drawn.result.view.data("curves", structuredClone(rows)).runAsync(); // which keeps the legend's choices
   }
 }
 
@@ -80,21 +94,25 @@ function redraw() {
 
 async function get(name) {
   const response = await fetch(name, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (!response.ok) throw new Error(response.statusText);
+  if (!response.ok) throw new Error(response.statusText, { cause: response.status });
   return response.json();
 }
 
 async function look() {
   try {
     const now = await get("now.json");
-    showNow(now);
-    heardAt = new Date();
-    if (now.history !== shownHistory) showHistory(await get("history.json"));
-    shownHistory = now.history;
-  } catch {
-    const age = heardAt ? ` What you see is from ${heardAt.toLocaleString()}.` : "";
-    say("alert", `Out of touch with the machine that serves this page.${age}`);
+    say("alert", now.alert);
+    if (now.headline) {
+      showNow(now);
+      heardAt = new Date();
+      if (now.history !== shownHistory) showHistory(await get("history.json"));
+      shownHistory = now.history;
+    }
+  } catch (error) {
+    const trouble = error.cause === 403 ? "This link no longer works." : "Out of touch with the machine that serves this page.";
+    say("alert", trouble + (heardAt ? ` What you see is from ${heardAt.toLocaleString([], DAY_AND_TIME)}.` : ""));
   }
+  if (!byId("alert").hidden) document.title = "Out of touch · eftdist";
   setTimeout(look, LOOK_MS);
 }
 

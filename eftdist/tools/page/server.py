@@ -2,26 +2,24 @@
 
 import asyncio
 import ipaddress
-import os
 import re
-import secrets
 import socket
 import threading
 from importlib import resources
-from pathlib import Path
 
 import psutil
 from aiohttp import web
 
 from eftdist import processes
-from eftdist.errors import BadInput
+from eftdist.errors import BadInput, Failure
 from eftdist.reporter import Reporter
 from eftdist.rounds.net.visitor import NotYet
-from eftdist.storage import digest, write_private
 from eftdist.tools.page.board import Board, Content
+from eftdist.tools.page.link import LinkToken
 from eftdist.tools.page.sources import Source
 from eftdist.tools.report.charts import embedding_script
 
+LOOK_SECONDS = 5.0
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; "
     "img-src data:; frame-ancestors 'none'",
@@ -45,15 +43,6 @@ def listen(address: str) -> socket.socket:
         raise BadInput(f"--serve cannot listen on {address[:80]}: {error}") from error
 
 
-def _token(where: str) -> str:
-    """It is kept for each run, so that a bookmark outlasts a restart."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    path = home / "eftdist" / "pages" / digest(str(Path(where).expanduser().resolve()))
-    if not path.exists() or not path.read_text().strip():
-        write_private(path, secrets.token_urlsafe(16) + "\n")
-    return path.read_text().strip()
-
-
 def _links(listener: socket.socket, token: str | None) -> list[str]:
     ip, port = listener.getsockname()[:2]
     ips = [ip]
@@ -74,7 +63,8 @@ def _response(request: web.Request, content: Content) -> web.Response:
     return web.Response(body=body, headers=headers, content_type=content.kind, charset="utf-8")
 
 
-def _application(board: Board, token: str | None) -> web.Application:
+def _application(board: Board, token: LinkToken, is_local: bool) -> web.Application:
+    """A page that `is_local` listens on loopback, and needs no token from a browser on this machine."""
     own = resources.files(__package__)
     files = {
         "": Content.of("text/html", (own / "page.html").read_text("utf-8")),
@@ -84,14 +74,15 @@ def _application(board: Board, token: str | None) -> web.Application:
 
     async def answer(request: web.Request) -> web.Response:
         name = request.match_info["path"]
-        if token:
-            given, slash, name = name.partition("/")
-            if not secrets.compare_digest(given.encode(errors="replace"), token.encode()):
-                raise web.HTTPForbidden(text="This page needs the whole link that `eftdist status --serve` printed.")
+        given, slash, rest = name.partition("/")
+        # Any site can point its own name at 127.0.0.1, and a proxy passes its public name on.
+        is_from_here = is_local and _LOOPBACK_HOST.fullmatch(request.host)
+        if token.matches(given):
             if not slash:  # the page names its files relative to a folder
-                raise web.HTTPFound(f"{token}/")
-        elif not _LOOPBACK_HOST.fullmatch(request.host):  # any site can point its own name at 127.0.0.1
-            raise web.HTTPForbidden(text="Open this page as localhost. To share it, use --serve 0.0.0.0:PORT.")
+                raise web.HTTPFound(f"{token.text}/")
+            name = rest
+        elif not is_from_here:
+            raise web.HTTPForbidden(text="This page needs the whole link that `eftdist status --serve` printed.")
         if name == "now.json":
             return web.json_response(board.now(), headers=_HEADERS)
         if not (content := board.history if name == "history.json" else files.get(name)):
@@ -111,19 +102,45 @@ async def _serve(application: web.Application, listener: socket.socket, stop: th
     await runner.cleanup()
 
 
+def _keep_looking(board: Board, token: LinkToken, stop: threading.Event, failures: list[Exception]) -> None:
+    """Ends the page once the right to show the run is gone."""
+    try:
+        while not stop.wait(LOOK_SECONDS):
+            if token.is_withdrawn():
+                raise BadInput(f"its token, {token.path}, is gone. The same command serves it under a new link")
+            try:
+                board.look()
+            except (NotYet, OSError) as error:
+                board.note_trouble(error)
+    except Failure as error:
+        failures.append(type(error)(f"the page has stopped: {error}"))
+    except Exception as error:  # a page must not go on with figures that nobody renews
+        failures.append(error)
+    stop.set()
+
+
 def serve(source: Source, where: str, address: str, reporter: Reporter) -> None:
-    """Serves until it gets a signal. `where` is the invite or the folder, as the user named it."""
+    """Serves until a signal comes, or the invite or the token is withdrawn. `where` is the invite or the folder, as
+    the user named it."""
     with listen(address) as listener:
-        board, stop = Board(source), threading.Event()
+        board, stop, failures = Board(source), threading.Event(), list[Exception]()
         try:
             board.look()
         except NotYet as error:
             board.note_trouble(error)
             reporter.warn(f"{error}. The page will keep trying.")
-        token = None if ipaddress.ip_address(listener.getsockname()[0]).is_loopback else _token(where)
-        application = _application(board, token)
-        threading.Thread(target=board.keep_looking, args=(stop,), daemon=True).start()
+        token = LinkToken(source.identity, where)
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        application = _application(board, token, is_local)
+        threading.Thread(target=_keep_looking, args=(board, token, stop, failures), daemon=True).start()
         with processes.on_pause_signals(lambda number: stop.set()):
-            shared = " Whoever has the link can watch." if token else ""
-            reporter.note(f"The page is at {' and '.join(_links(listener, token))} (Ctrl-C stops it).{shared}")
+            links = " and ".join(_links(listener, None if is_local else token.text))
+            who = (
+                f"Through a proxy, end the link with /{token.text}/."
+                if is_local
+                else "Anybody with the link can watch."
+            )
+            reporter.note(f"The page is at {links} (Ctrl-C stops it). {who} To end the link, delete {token.path}.")
             asyncio.run(_serve(application, listener, stop))
+        if failures:
+            raise failures[0]

@@ -152,7 +152,7 @@ def _panel(panel: Panel, series: list[Series], legend: Spec) -> Spec:
     }
 
 
-def _add_controls(panels: list[Spec], series: list[Series]) -> None:
+def _add_controls(panels: list[Spec], series: list[Series], zooms: bool) -> None:
     """Adds values under the pointer, zooming, and a legend that hides and shows."""
     for index, panel in enumerate(panels):
         axes = [panel["encoding"][axis] for axis in "xy"]
@@ -160,14 +160,16 @@ def _add_controls(panels: list[Spec], series: list[Series]) -> None:
         tooltip += [{"field": each["field"], "title": each["axis"]["title"], "format": ",.6~r"} for each in axes]
         target = _layer({"type": "point", "size": 150, "opacity": 0}, ["line", "dots", "joined"], tooltip=tooltip)
         zoom = {"type": "interval", "zoom": "wheel![event.ctrlKey]"}  # the wheel alone scrolls the page
-        panel["layer"].append(target | {"params": [{"name": f"zoom{index}", "select": zoom, "bind": "scales"}]})
+        if zooms:
+            target["params"] = [{"name": f"zoom{index}", "select": zoom, "bind": "scales"}]
+        panel["layer"].append(target)
         panel["transform"].append({"filter": {"param": "shown"}})
     select = {"type": "point", "fields": ["series"], "toggle": "true"}
     shown = [{"series": printable(each.label)} for each in series if each.shown]
     panels[0]["layer"][0]["params"] = [{"name": "shown", "select": select, "bind": "legend", "value": shown}]
 
 
-def vega_lite(chart: Chart, *, interactive: bool = True, width: int = 1100) -> Spec:
+def vega_lite(chart: Chart, *, interactive: bool = True, zooms: bool = True, width: int = 1100) -> Spec:
     """Describes the chart with its data. The panels are stacked where `width`, in pixels, is too small for a row."""
     columns = min(2 if len(chart.panels) == 4 else 3, len(chart.panels), max(1, width // 350))
     size = {"width": min(width // columns, 800) - 70, "height": 280}
@@ -177,7 +179,7 @@ def vega_lite(chart: Chart, *, interactive: bool = True, width: int = 1100) -> S
         series = [each for each in series if interactive or each.shown]
         panels.append(size | _panel(panel, series, _legend(series, width if chart.one_legend else size["width"])))
     if interactive:
-        _add_controls(panels, chart.series)
+        _add_controls(panels, chart.series, zooms)
     scales = dict.fromkeys(("stroke", "strokeDash"), "shared" if chart.one_legend else "independent")
     return {"concat": panels, "columns": columns, "resolve": {"scale": scales}, "config": _STYLE}
 

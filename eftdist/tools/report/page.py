@@ -17,10 +17,11 @@ _HEAD = """<!doctype html><html lang=en><meta charset=utf-8><title>eftdist repor
 body{font:15px/1.4 system-ui,sans-serif;margin:2em auto;max-width:78em;padding:0 1em;color:#222;overflow-wrap:anywhere}
 @media screen{.table{overflow:auto;max-height:36em}}
 table{border-collapse:collapse;font-variant-numeric:tabular-nums}
-td,th{padding:.25em .8em;border-bottom:1px solid #ddd;text-align:left;white-space:nowrap}
-td:last-child{white-space:normal;min-width:16em}
+td,th{padding:.25em .8em;border-bottom:1px solid #ddd;text-align:left;overflow-wrap:normal}
+.figure{white-space:nowrap}.label{overflow-wrap:anywhere;min-width:9em}
 .chart{overflow-x:auto;max-width:100%}img{max-width:100%}.warning{color:#a40;margin:.3em 0}
 </style>"""
+_LONGEST_FIGURE = 20  # characters, as in "12.3456 ± 0.1234"
 _USAGE = (
     "<p>In a chart, hold Ctrl and scroll to zoom, drag to move, and double-click to see all of it again. Click a name "
     "in the legend to hide or show it.</p>"
@@ -39,8 +40,13 @@ def _interactive(chart: Chart) -> str:
 
 
 def _table(title: str, header: list[str], rows: list[list[str]]) -> str:
+    def cell(tag: str, text: str) -> str:
+        """A long label wraps anywhere, so that it pushes no column out of view. A figure stays on one line."""
+        kind = "label" if len(text) > _LONGEST_FIGURE else "figure"
+        return f"<{tag} class={kind}>{_text(text)}</{tag}>"
+
     def cells(tag: str, row: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row) + "</tr>"
+        return "<tr>" + "".join(cell(tag, text) for text in row) + "</tr>"
 
     body = cells("th", header) + "".join(cells("td", row) for row in rows)
     return f"<h2>{title}</h2><div class=table><table>{body}</table></div>"

@@ -99,25 +99,6 @@ def loss_curves(groups: list[Group]) -> Chart:
     return Chart("curves", "Loss over the run", panels, caption)
 
 
-def loss_over_stages(points: list[Record]) -> Chart:
-    """Draws one run, with a colour for each stage. The chart has no panel until there is a loss."""
-    stages, curves, firsts = dict.fromkeys(point["stage"] for point in points), [], []
-    for stage in stages:
-        series = Series(f"stage {stage}" if len(stages) > 1 else "this run")
-        for name in ("loss", "val_loss"):
-            own = [x for x in points if x["stage"] == stage and x[name] is not None and math.isfinite(x[name])]
-            if own:
-                steps, losses = (averaged([point[key] for point in own]) for key in ("step", name))
-                curves.append(Curve(series, steps, losses, "line" if name == "loss" and len(own) > 1 else "dots"))
-                firsts.append(own[0][name])
-    if not curves:
-        return Chart("stages", "", [])
-    # The steep fall of the first steps would flatten a month's progress, and so would a blow-up.
-    settled = max(y for curve in curves for y in curve.y[math.ceil((len(curve.y) - 1) / 20) :])
-    panels = [Panel("steps", "loss", curves, y_range=_loss_range(curves, 1.1 * min(settled, max(firsts))))]
-    return Chart("stages", "Loss over the run", panels, "Lines: training loss. Dots: validation loss.")
-
-
 def loss_by_rate(groups: list[Group]) -> Chart:
     """The chart has no panel unless some optimizer has finished at two learning rates."""
     lines = by_rate(groups)
