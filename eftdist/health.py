@@ -214,7 +214,8 @@ def _rise(facts: Facts, windows: list[_Window], levels: list[_Level]) -> Health 
         best_validation = min(facts.validations, key=lambda each: _infinite_if_nan(each.value))
         if best_validation.value <= far_worse and len(facts.validations) > 1:
             good_step = max(good_step, best_validation.step)
-    rise = f"The model makes more errors: its loss has risen to {_show(now)}, from {_show(best.loss)} at step {best.step:,}."
+    change = f"{_show(now)}, from {_show(best.loss)} at step {best.step:,}"
+    rise = f"The model makes more errors: its loss has risen to {change}."
 
     def stays_above(limit: float) -> bool:
         return len(latest) == _WINDOWS_OF_PATIENCE and all(window.loss > limit for window in latest)
@@ -260,7 +261,8 @@ def _progress(windows: list[_Window]) -> Health:
         return Health("improving", "Just started", "It is too early to say how the loss is going.")
     earlier, now = windows[(len(windows) - 1) // 2], windows[-1].loss
     if round(now, 2) < round(earlier.loss, 2) < math.inf:
-        cause = f"The model makes fewer errors: its loss has fallen to {_show(now)}, from {_show(earlier.loss)} at step {earlier.last_step:,}."
+        change = f"{_show(now)}, from {_show(earlier.loss)} at step {earlier.last_step:,}"
+        cause = f"The model makes fewer errors: its loss has fallen to {change}."
         return Health("improving", "Going well", cause)
     return Health("improving", "Holding steady", f"The loss is about {_show(now)}, and has not fallen lately.")
 

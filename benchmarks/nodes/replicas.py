@@ -22,7 +22,6 @@ from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.engines.sharded import parameter_groups
 from eftdist.run.job import Job
 
-MICRO_BATCH = 8  # Every micro-batch has this many rows, so that one compilation serves every run.
 _CPU, _IGNORED = torch.device("cpu"), -100
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -63,8 +62,9 @@ def _loss_of_flat_weights(model: Any, flat: Flat) -> Loss:
 class Replicas:
     """`weights` is [nodes, blocks, 128], laid out as in a real run."""
 
-    def __init__(self, job: Job, nodes: int) -> None:
-        self.settings, self.nodes = job.settings, nodes
+    def __init__(self, job: Job, nodes: int, micro_batch: int = 8) -> None:
+        """Every micro-batch has as many rows, so that one compilation serves every run."""
+        self.settings, self.nodes, self._micro_batch = job.settings, nodes, micro_batch
         self._train_rows, self._validation_rows = job.corpus.stream(), job.corpus.validation[0][0].rows
         model = job.model.build(torch.float32, _CPU, job.settings.seed)
         groups = parameter_groups(model, cast(Any, job))  # It reads only the settings and the model's spec.
@@ -100,7 +100,7 @@ class Replicas:
         for node in range(self.nodes):
             weights = self.weights[node].clone().requires_grad_()
             ids, targets = (x[node :: self.nodes].contiguous() for x in (all_ids, all_targets))
-            for micro_batch in zip(ids.split(MICRO_BATCH), targets.split(MICRO_BATCH), strict=True):
+            for micro_batch in zip(ids.split(self._micro_batch), targets.split(self._micro_batch), strict=True):
                 gradients[node] += torch.autograd.grad(self._training_loss(weights, *micro_batch), weights)[0]
             gradients[node] /= (targets != _IGNORED).sum()
         return gradients

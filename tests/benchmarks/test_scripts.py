@@ -32,6 +32,7 @@ SCRIPTS = {
     "loss.ranks": (f"{BRIEF} 4", "ranks_loss.json"),
     "loss.recipe": (f"{BRIEF} 4 --width 32 --layers 1", "recipe.json"),
     "muon_ranks": ("--out out --model llama-9m --ranks 2", "muon_ranks.json"),
+    "nodes.bytes_spent": (f"{BRIEF} 4", "bytes_spent.json"),
     "nodes.gain": (f"{BRIEF} 2", "gain.png"),
     "nodes.long_run": (f"{BRIEF} 4 --nodes 6,2", "long_run.json"),
     "nodes.mending": (f"{BRIEF} 8", "mending.json"),
