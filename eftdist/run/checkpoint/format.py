@@ -13,7 +13,7 @@ from eftdist.models.side_files import SIDE_FILES
 from eftdist.reporter import Reporter
 from eftdist.storage import NewerFormat, digest, file_digest, read_versioned, write_json
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial"
 # With these, every checkpoint is a transformers folder too.
