@@ -258,7 +258,7 @@ def _memorizing(facts: Facts) -> Health | None:
 def _progress(windows: list[_Window]) -> Health:
     """Describes a run that is in no trouble, by comparing the present with the middle of the stage."""
     if len(windows) < 2:
-        return Health("improving", "Just started", "It is too early to say how the loss is going.")
+        return Health("improving", "Training", "Too few losses have been reported to say how the model is doing.")
     earlier, now = windows[(len(windows) - 1) // 2], windows[-1].loss
     if round(now, 2) < round(earlier.loss, 2) < math.inf:
         change = f"{_show(now)}, from {_show(earlier.loss)} at step {earlier.last_step:,}"

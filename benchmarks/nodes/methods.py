@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from benchmarks.nodes.replicas import Replicas
 from eftdist.coordinator.relay import MOST_NODES_FORWARDED, compress_mean
-from eftdist.parallel.codec import BLOCK, MESSAGE_BYTES, PACKED_BYTES, decode_sum, encode
+from eftdist.parallel.codec import BLOCK, MESSAGE_BYTES, PACKED_BYTES, decode_sum, encode, encode_by_halving
 from eftdist.rounds.arithmetic import step_shared
 from eftdist.rounds.schedule import FRAGMENTS, Schedule, cut_into_fragments
 
@@ -46,7 +46,6 @@ class _Turn(NamedTuple):
     blocks: slice
     sent: Tensor  # [nodes, blocks, 128]: each node's decoded message
     mean: Tensor
-    has_tokens: bool  # A fragment that is sent twice after the last step has none the second time, and stays as it is.
 
 
 class Local(Method):
@@ -58,32 +57,33 @@ class Local(Method):
         self._residual = torch.zeros_like(self.shared)
         self._under_way: list[_Turn] = []
         self._applied = 0
-        self._last_sent = [0] * len(self.fragments)  # the step, by fragment
 
-    def _send(self, turn: int, step: int) -> _Turn:
+    def _send(self, turn: int) -> _Turn:
         index, nodes = turn % len(self.fragments), len(self.weights)
-        blocks, has_tokens = self.fragments[index], self._last_sent[index] < step
-        self._last_sent[index] = step
+        blocks = self.fragments[index]
         drift, real = self.weights[:, blocks] - self.shared[blocks], self.real[blocks]
         messages = encode(drift.view(-1, BLOCK), real.repeat(nodes))
+        if self._schedule.only_repeats(turn, self.steps):
+            messages = encode_by_halving(drift.view(-1, BLOCK))
         sent = decode_sum([messages], real.repeat(nodes)).view_as(drift)
         if nodes <= MOST_NODES_FORWARDED:
-            return _Turn(blocks, sent, sent.mean(0), has_tokens)
+            return _Turn(blocks, sent, sent.mean(0))
         by_node = list(messages.view(nodes, -1, MESSAGE_BYTES).numpy())
         parts = compress_mean(by_node, [1 / nodes] * nodes, self._residual[blocks].numpy(), real.numpy())
-        return _Turn(blocks, sent, decode_sum(list(torch.from_numpy(parts)), real), has_tokens)
+        return _Turn(blocks, sent, decode_sum(list(torch.from_numpy(parts)), real))
 
     def sync(self, step: int) -> None:
         schedule, final = self._schedule, step == self.steps
-        due = schedule.total_turns(step) if final else schedule.turns_begun(step)
+        due = int(schedule.total_turns(step)) if final else schedule.turns_begun(step)
         while True:
             next_to_send = self._applied + len(self._under_way)
             if next_to_send < min(due, self._applied + len(self.fragments)):
-                self._under_way.append(self._send(next_to_send, step))
+                self._under_way.append(self._send(next_to_send))
             elif self._under_way and (final or schedule.step_of(self._applied) < schedule.step_of(due - 1)):
                 turn = self._under_way.pop(0)
-                if turn.has_tokens:
-                    self.weights[:, turn.blocks] += self.outer_step(turn.blocks, turn.mean) - turn.sent
+                if schedule.takes_plain_mean(self._applied, self.steps):
+                    self.lr, self.beta = 1.0, 0.0
+                self.weights[:, turn.blocks] += self.outer_step(turn.blocks, turn.mean) - turn.sent
                 self._applied += 1
             else:
                 return

@@ -22,6 +22,7 @@ from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.engines.sharded import parameter_groups
 from eftdist.run.job import Job
 
+MICRO_BATCH = 8  # rows
 _CPU, _IGNORED = torch.device("cpu"), -100
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -62,7 +63,7 @@ def _loss_of_flat_weights(model: Any, flat: Flat) -> Loss:
 class Replicas:
     """`weights` is [nodes, blocks, 128], laid out as in a real run."""
 
-    def __init__(self, job: Job, nodes: int, micro_batch: int = 8) -> None:
+    def __init__(self, job: Job, nodes: int, micro_batch: int = MICRO_BATCH) -> None:
         """Every micro-batch has as many rows, so that one compilation serves every run."""
         self.settings, self.nodes, self._micro_batch = job.settings, nodes, micro_batch
         self._train_rows, self._validation_rows = job.corpus.stream(), job.corpus.validation[0][0].rows
@@ -114,6 +115,8 @@ class Replicas:
         for group in self.groups:
             w, g = (x.index_select(1, group.blocks).view(-1, *group.shape) for x in (self.weights, gradients))
             scalars = Step(scalar(schedule * group.peak_lr, _CPU), scalar(step, _CPU))
+            if group.rule.row_state:
+                scalars = scalars._replace(row_share=self.flat.real[group.blocks].repeat(self.nodes)[:, None] / BLOCK)
             update(group.rule, group.hyper, w, g, group.state, scalars)
             self.weights.index_copy_(1, group.blocks, w.view(self.nodes, -1, BLOCK))
 

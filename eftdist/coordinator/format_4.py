@@ -18,6 +18,8 @@ def _must_match(identity: dict[str, Any]) -> dict[str, Any]:
 def upgraded_record(old: dict[str, Any]) -> StageRecord:
     run, budget = old["run"], BudgetState.of_format_4(old["run"]["settings"])
     settings = {name: value for name, value in run["settings"].items() if name not in ("deadline", "ending")}
+    if "rowadam" in (settings.get("opt"), settings.get("rest_opt")):
+        settings["counts_padding"] = True
     first_step = int(run["origin"]["start"]["content"].partition(":")[0]) if run["origin"] else 0
     recipe = {"settings": settings, "identity": run["identity"], "origin": run["origin"], "corpus": run["corpus"]}
     recipe["position"] = run.get("data_position")

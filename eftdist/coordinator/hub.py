@@ -263,6 +263,8 @@ class Hub:
         return [node for node in self.roll.awaited() if node not in complete]
 
     def _can_decide(self) -> bool:
+        if self.stage.run.own_pace and self.history.shared.missing():  # a script may not make the same weights twice
+            return False
         has_all_messages = bool(self.roll.awaited()) and not self.late()
         return has_all_messages and self.history.has_room_for_turns() and not self.stage.needs_mending
 

@@ -26,7 +26,8 @@ def _mean_loss(decision: Decision) -> float | None:
     finite = [status.loss for status in statuses if math.isfinite(status.loss)]
     if finite:
         return statistics.fmean(finite)
-    return math.nan if any(status.skipped_in_a_row for status in statuses) else None
+    has_failed = bool(decision.rejected) and not decision.counted
+    return math.nan if has_failed or any(status.skipped_in_a_row for status in statuses) else None
 
 
 class Notes:
@@ -82,8 +83,10 @@ class Notes:
     def note_turn(self, turn: Turn) -> None:
         self._times.append((time.monotonic(), turn.step))
         self.latest["stepped_at"] = time.time()
+        if self._run.own_pace and turn.step:
+            self.latest["count"] = [turn.step, round(sum(turn.by_member.values()))]
         loss = _mean_loss(turn.decision)
-        if loss is not None:
+        if loss is not None and not (self.losses and self.losses[-1].step == self._run.steps):
             self._note_loss(Loss(turn.step, loss))
         assert turn.decision.schedule
         steps = turn.decision.schedule.final_step(self._run.steps)

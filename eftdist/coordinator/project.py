@@ -25,7 +25,7 @@ from eftdist.rounds.budget import BudgetState
 from eftdist.rounds.costs import coordinator_bytes
 from eftdist.rounds.net import protocol as p
 from eftdist.rounds.net.tls import label
-from eftdist.rounds.schedule import Schedule, Stretch
+from eftdist.rounds.schedule import CLOSING_ROUNDS, Schedule, Stretch
 from eftdist.units import show_bytes
 
 OWNER, EVERYONE = "owner", "invite"  # the members whose invites are files of those names in the folder
@@ -126,6 +126,11 @@ class Project:
             return self._take(hello)
         if theirs != stage.name and (theirs or stage.name.number > 1):
             return p.Refused(f"the project has moved on to stage {stage.name.number}", is_stage_over=True)
+        if hello.run.own_pace != stage.run.own_pace:
+            way = "the owner's own training script" if stage.run.own_pace else "`eftdist join`"
+            return p.Refused(f"this project is of another kind. Take part in it with {way}.")
+        if stage.run.own_pace and stage.history.shared.missing() and not stage.history.last and not stage.roll.members:
+            return self._take(hello)  # the first node left before it had sent its weights
         if stage.history.record.stopped_because:
             return p.Refused(stage.history.record.stopped_because, is_stage_over=True)
         if stage.run.matches(hello.run.must_match):
@@ -250,7 +255,7 @@ class Project:
         name = p.StageName(before.name.project, before.name.number + 1, secrets.token_hex(8))
         ending = budget.ending_now() if budget else None
         sync_every = run.sync_every or progress.schedule.sync_every
-        schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending)
+        schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending, CLOSING_ROUNDS)
         training = [] if roll.is_finished else [member.node for member in roll.in_state(State.TRAINING, State.WAITING)]
         roster = [seat._replace(since=0) for seat in progress.roster if seat.node in training]
         others = progress.others | dict.fromkeys([*roll.members, *(seat.node for seat in progress.roster)], "left")
@@ -274,6 +279,16 @@ class Project:
         if not estimate or self.records[min(self.records)].run.first_step:
             return by_member
         return {name: own * tokens / estimate for name, own in by_member.items()}
+
+    def keep_buffers(self, buffers: p.Buffers) -> None:
+        """Only the latest step's are kept. After the end none are taken, so that all nodes get the same."""
+        assert self.stage
+        record = self.stage.history.record
+        if self.stage.roll.is_finished or any(each.step > buffers.step for each in record.buffers):
+            return
+        others = [each for each in record.buffers if each.step == buffers.step and each.node != buffers.node]
+        record.buffers = [*others, buffers]
+        self.stage.history.save_record()
 
     def story(self, point: Snapshot) -> dict[str, Any]:
         """Returns what a model's card says of its weights: the stages that led to them, and who trained them."""

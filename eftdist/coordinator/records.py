@@ -48,10 +48,12 @@ class StageRecord(Struct):
     start_loss: Loss | None = None  # where it began, if its parent had the same data
     last_step: int | None = None  # once a later stage has begun
     stopped_because: str | None = None  # the stage has failed, and the coordinator will not try again
+    buffers: list[p.Buffers] = []  # of the nodes that have sent theirs for the latest step
 
     @property
     def blobs(self) -> list[str]:
-        return [*filter(None, [self.files]), *(file.hash for file in self.run.shared_files)]
+        files: list[p.SharedFile | p.Buffers] = [*self.run.shared_files, *self.buffers]
+        return [*filter(None, [self.files]), *(file.hash for file in files)]
 
 
 class Part(Struct):

@@ -346,11 +346,13 @@ class Roll:
         assert self.progress
         return max(self.progress.step, min(self.final_step, self.progress.schedule.step_of(turn)))
 
-    def advance(self, roster: list[Seat], schedule: Schedule, admitted: list[Member], now: float) -> None:
-        """Moves on, once the open turn's decision is on the disk."""
+    def advance(
+        self, roster: list[Seat], schedule: Schedule, admitted: list[Member], now: float, step: int = 0
+    ) -> None:
+        """Moves on, once the open turn's decision is on the disk. Nodes at their own pace have reached `step`."""
         progress = self.progress
         assert progress
-        progress.step, progress.turn = self.step_after(progress.turn), progress.turn + 1
+        progress.step, progress.turn = max(step, self.step_after(progress.turn)), progress.turn + 1
         progress.roster, progress.schedule, self._progress_at = roster, schedule, now
         for member in admitted:
             self._start(member, self.step_after(progress.turn))

@@ -4,6 +4,7 @@ A turn takes four calls: `average`, `decide`, `history.flush` and `advance`. The
 nothing but the disk, so a worker thread may make them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,6 +38,7 @@ class Upload:
     size: int  # as the node gives it
     received: int = 0  # bytes
     done_at: float | None = None
+    steps: int = 0  # since the node's last message, if it goes at its own pace
 
 
 class Average(NamedTuple):
@@ -135,8 +137,8 @@ class Stage:
             self.notes.save()
 
     def _starts_alike(self, hello: p.Hello) -> bool:
-        """A node's first weights are rounded to its precision."""
-        return hello.run.precision == self.run.precision
+        """A node's first weights are rounded to its precision, or are whatever its own script has made."""
+        return (hello.run.precision, hello.run.weights_id) == (self.run.precision, self.run.weights_id)
 
     def average(self, uploads: dict[int, Upload]) -> Average:
         """Screens the open turn's messages, and puts what goes down to the nodes on the disk."""
@@ -147,10 +149,15 @@ class Stage:
             max(x.sync_every for x in self.roll.progress.schedule.stretches),
         )
         before = history.turns.get(history.head - len(geometry.fragments))
-        screen = Screen(len(geometry.fragments), geometry.width, {index: before.sizes} if before else {})
+        screen = Screen(
+            len(geometry.fragments), geometry.width, {index: before.sizes} if before else {}, self.run.own_pace
+        )
         payloads = {node: mapped(each.path) if each.received else each.size for node, each in uploads.items()}
-        most_tokens = 2 * longest * self.run.batch_size * self.run.seq_len
-        screened = screen.check(history.head, payloads, history.checksum_at(index, history.head), most_tokens)
+        most_tokens: float = 2 * longest * self.run.batch_size * self.run.seq_len
+        repeats = list(uploads) if self.roll.progress.schedule.only_repeats(history.head, self.roll.final_step) else []
+        if self.run.own_pace:
+            most_tokens, repeats = math.inf, [node for node, upload in uploads.items() if not upload.steps]
+        screened = screen.check(history.head, payloads, history.checksum_at(index, history.head), most_tokens, repeats)
         weights, ledger = screened.weights(), history.ledger
         if len(weights) > MOST_NODES_FORWARDED:
             drafts, messages = [ledger.new_draft(), ledger.new_draft()], screened.accepted.values()
@@ -170,32 +177,45 @@ class Stage:
         roll, history, screened = self.roll, self.history, average.screened
         roll.judge(screened.rejected, screened.statuses, someone_counted=bool(screened.accepted))
         roster, others, admitted = roll.next_roster()
+        assert roll.progress
+        step, before = roll.step_after(history.head), roll.progress.schedule
+        schedule = self._on_time(self._next_schedule())
+        if self.run.own_pace:
+            step = min(self.run.steps, history.step + sum(upload.steps for upload in uploads.values()))
+            if step == self.run.steps and schedule.closing_turn is None:
+                schedule = replace(schedule, closing_turn=history.head + 1)
+        lr, beta = self.run.outer_lr or outer_lr_for(screened.weights()), self.run.outer_beta
+        if schedule.takes_plain_mean(history.head, roll.final_step):
+            lr, beta = 1.0, 0.0
         decision = Decision(
             history.head,
             list(screened.accepted) if average.parts else [],
             screened.rejected,
             screened.statuses,
             average.weights,
-            self.run.outer_lr or outer_lr_for(screened.weights()),
-            self.run.outer_beta,
-            self._on_time(self._next_schedule()),
+            lr,
+            beta,
+            schedule,
             roster,
             others,
             slowest=max(uploads, key=lambda node: uploads[node].done_at or 0),
             last_steps=roll.last_steps(roster),
+            step=step,
         )
         decision = replace(decision, hash=turn_hash(history.hash, decision, [part.blob for part in average.parts]))
         by_member = dict(history.by_member)
-        for node, message in screened.accepted.items():  # each token reaches the model once in every fragment
+        repeats_tokens = before.only_repeats(history.head, roll.final_step)
+        for node, message in (
+            () if repeats_tokens else screened.accepted.items()
+        ):  # each token reaches the model once in every fragment
             tokens = message.tokens * self.run.tokens_a_target / len(history.geometry.fragments)
             by_member[uploads[node].member] = by_member.get(uploads[node].member, 0.0) + tokens
-        step = roll.step_after(history.head)
         return Turn(decision, average.parts, screened.checksum, step, by_member, average.sizes), admitted
 
     def advance(self, turn: Turn, admitted: list[Member], now: float) -> None:
         assert turn.decision.schedule
         self.history.advance(turn)
-        self.roll.advance(turn.decision.roster, turn.decision.schedule, admitted, now)
+        self.roll.advance(turn.decision.roster, turn.decision.schedule, admitted, now, turn.step)
         ending, budget = turn.decision.schedule.ending, self.history.record.budget
         if ending and budget:
             budget.follow(ending)

@@ -53,7 +53,8 @@ def _health(project: Project, hub: Hub) -> health.Health:
         advice = f"A node is dropped after {roll.terms.timeout:.0f} s of silence, and the others then go on."
         stuck = health.Reason(f"The run is waiting for {_who(silent)}, which has fallen silent.", advice)
     elif roll.waiting_for() and not is_starting:
-        advice = "" if roll.members else "`eftdist join` on any box lets the run go on."
+        way = "The training script" if stage.run.own_pace else "`eftdist join`"
+        advice = "" if roll.members else f"{way} on any box lets the run go on."
         waiting = health.Reason(f"The run is waiting for {roll.waiting_for()}.", advice)
     elif late:
         slow = health.Reason(
@@ -80,6 +81,8 @@ def _health(project: Project, hub: Hub) -> health.Health:
         return replace(
             found, state="diverged", summary="Training has broken down", cause=stopped_because, advice=advice
         )
+    if stage.run.own_pace and found.state in ("worsening", "diverged"):
+        return replace(found, advice=f"`eftdist fetch --step {found.since_step or 0}` gets earlier weights.")
     if found.state in ("worsening", "diverged") and found.should_go_back and stage.run.mends_itself:
         return replace(found, advice="The project is about to go back to its last good weights by itself.")
     return found

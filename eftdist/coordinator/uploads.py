@@ -24,7 +24,9 @@ class Uploads:
     def for_chunk(self, member: Member, chunk: p.MessageChunk) -> Upload:
         uploads = self._by_turn[chunk.turn]
         if member.node not in uploads:
-            uploads[member.node] = Upload(secrets.token_hex(8), self._ledger.new_draft(), member.name, chunk.size)
+            uploads[member.node] = Upload(
+                secrets.token_hex(8), self._ledger.new_draft(), member.name, chunk.size, steps=chunk.steps
+            )
         return uploads[member.node]
 
     def forget(self, matches: Callable[[int, Upload], bool] = lambda node, upload: True) -> None:

@@ -75,6 +75,9 @@ class Visitors:
                 await self._send_model(connection, project.last_good_snapshot())
             case p.Ask("model", int(step)):
                 await self._send_model(connection, project.lineage.snapshot_at(step))
+            case p.Buffers() if self._ledger.blob(request.hash).exists():
+                project.keep_buffers(request)
+                await connection.send(p.Answer({}))
             case p.GetFile(digest):
                 await self._send_file(connection, digest)
             case p.Change():
@@ -93,6 +96,9 @@ class Visitors:
             p.Described(record.run, record.name, point.step, point.tokens, story, ending, point.data_place)
         )
         files = self._ledger.blob(record.files).read_bytes() if record.files else msgspec.msgpack.encode({})
+        if record.buffers:
+            by_name = {f"buffers-{each.node}": self._ledger.blob(each.hash).read_bytes() for each in record.buffers}
+            files = msgspec.msgpack.encode(by_name)
         for span in chunk_spans(len(files)):
             await connection.send(p.FilesChunk(span.start, len(files), files[span]))
 

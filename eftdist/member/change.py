@@ -280,6 +280,7 @@ def change(
     asked = _for_a_project(asked)
     visitor.ask(owner, p.Ask("rights"))
     now, status = visitor.describe(owner), visitor.status(owner)
+    StageRecipe.of(now.run)  # refuses a script's project
     if "budget" in asked.values and not asked.types_length:
         asked, is_relative = _planned_for_budget(asked, now, status), True
     if from_step is None and status["good_step"] is not None:

@@ -82,7 +82,7 @@ def settings_of_the_run(theirs: dict[str, Any], asked: Asked, s: Settings) -> Va
     if asked.values.get("batch_size") == AUTO:
         names.append("batch_size")
     if theirs.get("opt") == s.opt:
-        names += [name for name in ("beta", "lead") if name not in asked.values]
+        names += [name for name in ("beta", "lead", "counts_padding") if name not in asked.values]
     return parse({name: theirs.get(name) for name in names}, "the run's settings")
 
 

@@ -32,8 +32,8 @@ class StageRecipe(msgspec.Struct):
             return msgspec.msgpack.decode(run.recipe, type=cls)
         except msgspec.DecodeError as error:
             raise BadInput(
-                "This project was not started by `eftdist pretrain`, so it has no settings to take or to change. "
-                "Take part with the training script that its owner uses."
+                "This project was not started by `eftdist pretrain`, so `join` and `change` have no settings to work "
+                "with. Take part with the training script that its owner uses."
             ) from error
 
 

@@ -67,6 +67,8 @@ def can_compile(device: torch.device) -> bool:
 def _any_length(argument: Any) -> Any:
     if type(argument) is list:
         return [_any_length(item) for item in argument]
+    if isinstance(argument, tuple) and hasattr(argument, "_make"):  # a named tuple
+        return argument._make(map(_any_length, argument))
     if isinstance(argument, torch.Tensor) and argument.ndim:
         # The same memory, but no longer a view: the compiler would specialize on a view's base and offset.
         argument = torch.from_dlpack(to_dlpack(argument.detach()))

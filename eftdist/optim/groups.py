@@ -7,7 +7,31 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from eftdist.optim.rules import REST, RULES, Hyper, Rule, find_rule
+from eftdist.optim.rules import HYPER_NAMES, REST, RULES, Hyper, Rule, find_rule
+
+# torch's names for settings that no rule has. Other unknown keys are left alone, since scripts label their groups.
+_TORCH_SETTINGS = ("nesterov", "dampening", "amsgrad", "maximize", "ns_steps", "alpha", "centered")
+
+
+def with_betas(settings: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    """Reads torch's `betas` as `beta` and `beta2`."""
+    if "betas" not in settings:
+        return settings
+    if "beta2" not in rule.reads or settings.keys() & {"beta", "beta2"}:
+        raise ValueError(f"{rule.name} cannot take `betas` here. Give `beta`, and `beta2` where the rule has one.")
+    beta, beta2 = settings["betas"]
+    return {name: value for name, value in settings.items() if name != "betas"} | {"beta": beta, "beta2": beta2}
+
+
+def _refuse_unread(group: dict[str, Any], rule: Rule) -> None:
+    """A matrix rule's group also sets the rule of its vectors."""
+    read = rule.reads + (RULES[REST].reads if rule.matrix else ())
+    unread = [name for name in group if name in HYPER_NAMES and name not in read]
+    unread += [name for name in _TORCH_SETTINGS if group.get(name)]
+    if group.get("momentum") is not None and "beta" not in read:
+        unread.append("momentum")
+    if unread:
+        raise ValueError(f"{rule.name} takes no `{unread[0]}` in a parameter group. It takes {', '.join(rule.reads)}.")
 
 
 class RuleGroups(torch.optim.Optimizer):
@@ -17,7 +41,8 @@ class RuleGroups(torch.optim.Optimizer):
     """
 
     def __init__(self, params: ParamsT, rule: str | Rule, lr: float, settings: dict[str, Any], **more: Any) -> None:
-        self._rule, self._settings = find_rule(rule), settings
+        self._rule = find_rule(rule)
+        self._settings = settings = with_betas(settings, self._rule)
         self._group_rules: dict[str, Rule] = {}  # groups hold only names, so that state_dict() is plain data
         self._rule.hyper(**settings)
         cycled = {"momentum": None} if "beta" in self._rule.reads else {}  # torch's cyclic schedulers write β here
@@ -46,11 +71,17 @@ class RuleGroups(torch.optim.Optimizer):
         if not isinstance(group["lr"], Tensor) and not 0 <= group["lr"] < math.inf:
             raise ValueError(f"lr must be in [0, ∞), not {group['lr']}")
         rule = self.rule_of(group)
+        if "betas" in group:
+            raise ValueError(
+                "`betas` was set on a parameter group after the optimizer was made. Set `beta` and `beta2`."
+            )
         cycled = {"beta": group["momentum"]} if is_cycled(group) and "beta" in rule.reads else {}
         return rule.hyper(**{name: group[name] for name in rule.reads if name in group} | cycled)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         rule = find_rule(param_group.get("rule") or self._rule)
+        param_group = with_betas(param_group, rule)
+        _refuse_unread(param_group, rule)
         params = [param_group["params"]] if isinstance(param_group["params"], Tensor) else param_group["params"]
         if not rule.matrix:
             self._add_group(param_group, rule)

@@ -36,6 +36,7 @@ class Hyper:
     weight_decay: float = 5e-4
     coupled_decay: bool = False
     polar_express: bool | None = None
+    counts_padding: bool = False  # a row's mean square takes in the zeros that fill a tensor's last block
 
     def ahead(self, m: Tensor, before: Tensor) -> Tensor:
         """Nesterov look-ahead: returns the momentum `m` plus `lead` times its last change. 1 is Nesterov's own."""
@@ -237,7 +238,7 @@ def adamw(g: Tensor, m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Outputs:
 
 def rowadam(g: Tensor, m: Tensor, root: Tensor, h: Hyper, t: Tensor) -> Outputs:
     """Adam with one second moment for each row, and so with half its state. Sharded state has rows of 128, and
-    zeros fill a tensor's last, so that a norm of 64 weights takes steps √2 times as long."""
+    `Step.row_share` makes up for the zeros that fill a tensor's last."""
     new = _average(m, g, h.beta)
     size = torch.linalg.vector_norm(g, dim=-1, keepdim=True, dtype=torch.float64) / math.sqrt(g.shape[-1])
     root = _root_mean_square(root, size.to(g.dtype), h.beta2)
@@ -319,7 +320,12 @@ RULES = {
         Rule("sgdm", sgdm, ("momentum",), _MOMENTUM + _DECAY),
         Rule("adamw", adamw, ("momentum", "root"), _ADAM),
         Rule(
-            "rowadam", rowadam, ("momentum", "row_root"), _ADAM, {"beta2": 0.99, "eps": 1e-12}, row_state=("row_root",)
+            "rowadam",
+            rowadam,
+            ("momentum", "row_root"),
+            (*_ADAM, "counts_padding"),
+            {"beta2": 0.99, "eps": 1e-12},
+            row_state=("row_root",),
         ),
         Rule("adabelief", adabelief, ("momentum", "root"), _ADAM),
         _sign_rule("lion", lion, ("momentum",), ("beta", "beta2", *_DECAY), {"beta": 0.95, "beta2": 0.98}),

@@ -17,6 +17,7 @@ class Step(NamedTuple):
     scale: Tensor | None = None  # multiplies the gradient: averaging and clipping
     finite: Tensor | None = None  # where false, nothing changes; decided on the device, without a sync
     gain: Tensor | None = None  # Rule.gain of the whole model
+    row_share: Tensor | None = None  # [rows, 1]: the share of each row that is not padding
 
 
 def scalar(value: float | Tensor, device: torch.device) -> Tensor:
@@ -65,6 +66,8 @@ def update(rule: Rule, h: Hyper, w: Tensor, g: Tensor, state: Sequence[Tensor], 
     u, *new_state = direction(rule, h, w, g, state, step)
     if step.gain is not None:
         u = saturate((u.double() * step.gain).to(u.dtype))  # the gain of a denormal norm is past float32
+    if step.row_share is not None:  # padding has made the row's root mean square too small by this factor
+        u = u * step.row_share.sqrt()
     store([w, *state], [descend(h, w, u, step), *new_state], step)
 
 

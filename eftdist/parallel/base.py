@@ -162,6 +162,13 @@ class Exchange(ExchangeKind):
     def kernel(self, function: Function, variant: object = None) -> Function:
         return fused(function, variant) if self.fuse else function
 
+    def for_bucket(self, bucket: Bucket, group: GroupStep) -> GroupStep:
+        """Tells a rule with one value for each block how full this rank's blocks of the bucket are."""
+        if not group.rule.row_state or group.h.counts_padding:
+            return group
+        row_share = self.flat.real[self.span(bucket), None] / BLOCK
+        return group._replace(step=group.step._replace(row_share=row_share))
+
     def update_matrices(self, bucket: Bucket, group: GroupStep, w: Tensor, g: Tensor, state: list[Tensor]) -> None:
         """Updates this rank's shard in place with a matrix optimizer, through views of each batch of matrices."""
         if g.is_cpu and not group.step.finite:  # a user's function may raise on NaN. On a GPU, checking would sync.

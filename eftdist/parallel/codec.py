@@ -41,6 +41,13 @@ def encode(x: Tensor, real: Tensor) -> Tensor:
     return pack(x > 0, (x.abs() * (1 / BLOCK)).sum(1) * (BLOCK / real))
 
 
+def encode_by_halving(x: Tensor) -> Tensor:
+    """Returns a message whose scale is half of each block's largest magnitude. What it leaves of `x` is then at most
+    half as large, so ten such messages carry `x` to within a thousandth, outliers too. `encode` would leave less on
+    average, but hardly shrinks an outlier."""
+    return pack(x > 0, x.float().abs().amax(1) / 2)
+
+
 def decode_sum(messages: list[Tensor], real: Tensor) -> Tensor:
     """Returns the sum of the messages' values, in float32 and in the order given."""
     total = None

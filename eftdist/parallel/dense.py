@@ -60,7 +60,11 @@ class Dense(Exchange):
         return self.flat.grad[bucket.own]
 
     def _update(self, bucket: Bucket, group: GroupStep, w: Tensor, state: list[Tensor]) -> None:
-        (rule, h, step), replica, g = group, self.flat.replica[bucket.own], self.gradient(bucket)
+        (rule, h, step), replica, g = (
+            self.for_bucket(bucket, group),
+            self.flat.replica[bucket.own],
+            self.gradient(bucket),
+        )
         if rule.matrix:
             self.update_matrices(bucket, group, w, g, state)
             replica.copy_(w)

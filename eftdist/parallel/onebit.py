@@ -114,7 +114,7 @@ class OneBit(Exchange):
 
     def _update(self, bucket: Bucket, group: GroupStep, master: Tensor, state: list[Tensor]) -> None:
         """Updates this rank's shard, and writes the message that tells the other ranks of the change."""
-        (rule, h, step), own = group, bucket.own
+        (rule, h, step), own = self.for_bucket(bucket, group), bucket.own
         replica, real, out = self.flat.replica[own], self.flat.real[own], self._route.buffer[own]
         if rule.matrix:
             self.update_matrices(bucket, group, master, self.gradient(bucket), state)

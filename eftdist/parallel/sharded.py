@@ -12,13 +12,14 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 from eftdist.optim.fusion import can_compile
-from eftdist.optim.groups import RuleGroups, is_cycled
+from eftdist.optim.groups import RuleGroups, is_cycled, with_betas
 from eftdist.optim.rules import Hyper, Rule, find_rule, is_elementwise
 from eftdist.optim.update import Step, clip_or_skip, direction, scalar, sum_of_squares
 from eftdist.parallel.base import GroupStep
 from eftdist.parallel.flat import Flat, align_replicas
 from eftdist.parallel.groups import Grid
 from eftdist.parallel.kinds import choose_gradient_exchange
+from eftdist.parallel.modules import find_models, named_buffers
 from eftdist.parallel.offload import Offload, state_memory
 from eftdist.parallel.shards import export_shard, import_shards
 
@@ -49,11 +50,13 @@ class ShardedOptimizer(RuleGroups):
         grad_dtype: torch.dtype | None = None,
         fused: bool | None = None,
         offload: Offload = False,
+        model: torch.nn.Module | None = None,
         **settings: Any,
     ) -> None:
         if clip is not None and not 0 < clip < math.inf:
             raise ValueError(f"clip must be positive, or None, not {clip}")
         rule, self._clip, self._average = find_rule(rule), clip, average
+        settings = with_betas(settings, rule)
         ranks = dist.get_world_size(process_group) if dist.is_initialized() else 1
         self._kind = choose_gradient_exchange(exchange, rule, rule.hyper(**settings), ranks)
         self.exchange = self._kind.name
@@ -69,6 +72,12 @@ class ShardedOptimizer(RuleGroups):
         self._flat = Flat(groups, grad_dtype)
         frozen = [param.detach() for group in self.param_groups for param in group["params"] if not param.requires_grad]
         align_replicas([*self._flat.replica.split(2**18), *frozen], self._grid.world)
+        given = [param for group in self.param_groups for param in group["params"]]
+        self._requires_grad = [(param, param.requires_grad) for param in given]
+        self._models = []
+        if self._grid.world.size > 1:
+            self._models = find_models(given) if model is None else [model]
+        self._has_buffers = bool(named_buffers(self._models))
         fuse = (self._flat.replica.numel() >= FUSE_FROM if fused is None else fused) and can_compile(device)
         rules = [self.rule_of(group) for group in self.param_groups]
         self.sharded_state = self._kind(self._flat, self._grid, rules, state_dtype, fuse, state_memory(device, offload))
@@ -149,6 +158,11 @@ class ShardedOptimizer(RuleGroups):
 
     def _finish_step(self, abandoned: bool) -> None:
         self._flat.check_bound()
+        if any(param.requires_grad != before for param, before in self._requires_grad):
+            raise RuntimeError(
+                "a parameter was frozen or unfrozen after the ShardedOptimizer was made, whose buffers are laid out "
+                "once. Leave requires_grad on, and hold the parameter still by a group with lr=0."
+            )
         self._adopt_changed_weights()
         exchange, world = self.sharded_state, self._grid.world
         exchange.fuse = exchange.fuse and not any(map(is_cycled, self.param_groups))
@@ -166,8 +180,18 @@ class ShardedOptimizer(RuleGroups):
             for rule, group in zip(exchange.rules, self.param_groups, strict=True)
         ]
         exchange.apply(self._with_gains(groups), clip, seed=self.counts[0])
+        self._broadcast_buffers()
         sent = world.meter.bytes_to.total()
         self.wire_bytes, self._bytes_before = sent - self._bytes_before, sent
+
+    def _broadcast_buffers(self) -> None:
+        """As under DDP, every rank takes the first rank's buffers, such as the statistics of batch norm."""
+        buffers = list(named_buffers(self._models).values()) if self._has_buffers else []
+        if buffers:
+            joined = torch.cat([buffer.reshape(-1).view(torch.uint8) for buffer in buffers])
+            parts = self._grid.world.broadcast(joined).split([buffer.nbytes for buffer in buffers])
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer.data.copy_(part.clone().view(buffer.dtype).view(buffer.shape))
 
     def _with_gains(self, groups: list[GroupStep]) -> list[GroupStep]:
         exchange = self.sharded_state
@@ -225,4 +249,6 @@ class ShardedOptimizer(RuleGroups):
         import_shards(self.sharded_state, self.counts, [each["state"] for each in saved])
         for group, settings in zip(self.param_groups, saved[0]["param_groups"], strict=True):
             group.update(settings)
+            if "counts_padding" in self.rule_of(group).reads:  # a state from before the setting always counted it
+                group["counts_padding"] = settings.get("counts_padding", True)
         self._versions = None  # the model's weights may be loaded after this, and belong to these masters

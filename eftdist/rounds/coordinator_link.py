@@ -36,11 +36,10 @@ class CoordinatorLink(Link):
         self._timeout = hello.terms.timeout if hello.terms else _FIRST_TIMEOUT
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()  # for the training thread
         self._own: dict[int, bytes] = {}  # this node's messages by turn, until the training thread has the answers
-        self._waiting_for: str | None = None
         self._downloaded = self._sent_before = 0
 
         self._connection: Connection | None = None
-        self._undecided: dict[int, bytes] = {}  # this node's messages by turn, until the coordinator has answered
+        self._undecided: dict[int, tuple[bytes, int]] = {}  # each turn's message and steps, until it is answered
         self._hash = hello.position.hash if hello.position else ""  # of the turns that have arrived
         self._latest: dict[type, msgspec.Struct] = {}  # of each kind of message that a new connection repeats
         self._is_leaving = self._is_closing = self._has_had_a_damaged_turn = False
@@ -56,9 +55,12 @@ class CoordinatorLink(Link):
         connection = self._connection
         return self._sent_before + (connection.bytes_sent if connection else 0)
 
-    def send(self, turn: int, payload: bytes, last: bool) -> None:
+    def send(self, turn: int, payload: bytes, steps: int = 0) -> None:
         self._own[turn] = payload
-        self._loop.call_soon_threadsafe(self._add_message, turn, payload)
+        self._loop.call_soon_threadsafe(self._add_message, turn, payload, steps)
+
+    def has_news(self) -> bool:
+        return not self._events.empty()
 
     def receive(self, turn: int) -> object:
         """Returns the next `Delivery`, `SharedRows` or order from the coordinator; or else, soon, `Idle`."""
@@ -66,7 +68,7 @@ class CoordinatorLink(Link):
         try:
             event = self._events.get(timeout=_POLL_SECONDS)
         except queue.Empty:
-            event = Idle(self._waiting_for, self._downloaded)
+            event = Idle(self.waiting_for, self._downloaded)
         self.seconds_waited += time.perf_counter() - began
         if isinstance(event, p.CatchUp):
             self._own = {}
@@ -110,10 +112,10 @@ class CoordinatorLink(Link):
         self._parts: dict[int, dict[str, bytearray]] = defaultdict(dict)  # by turn and name
         self._fragment = bytearray()
 
-    def _add_message(self, turn: int, payload: bytes) -> None:
+    def _add_message(self, turn: int, payload: bytes, steps: int) -> None:
         position = self._hello.position
         if position is None or turn >= position.turn:  # a node that repeats steps has the answers before it asks
-            self._undecided[turn] = payload
+            self._undecided[turn] = payload, steps
             self._wake.set()
 
     def _add_control(self, message: msgspec.Struct) -> None:
@@ -154,7 +156,7 @@ class CoordinatorLink(Link):
                 except WrongSecret as error:
                     self._events.put(p.Refused(str(error)))
                 except CONNECTION_ERRORS as error:
-                    self._waiting_for = f"the coordinator at {self._invite.address} ({explain(error)})"
+                    self.waiting_for = f"the coordinator at {self._invite.address} ({explain(error)})"
                 self._forget_connection()
                 self._check_flushed()
                 await asyncio.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
@@ -193,8 +195,9 @@ class CoordinatorLink(Link):
             return chunk
         if self._may_upload and (unsent := self._undecided.keys() - self._upload_began.keys()):
             turn = min(unsent)
-            payload, self._upload_began[turn] = self._undecided[turn], time.monotonic()
-            self._message = (p.MessageChunk(turn, x.start, len(payload), payload[x]) for x in chunk_spans(len(payload)))
+            (payload, steps), self._upload_began[turn] = self._undecided[turn], time.monotonic()
+            spans = chunk_spans(len(payload))
+            self._message = (p.MessageChunk(turn, span.start, len(payload), payload[span], steps) for span in spans)
             return next(self._message)
         while self._bulk:
             if chunk := next(self._bulk[0], None):
@@ -218,7 +221,7 @@ class CoordinatorLink(Link):
         while True:
             message = await connection.receive()
             if isinstance(message, p.Refused) and message.may_pass:
-                self._waiting_for = message.why
+                self.waiting_for = message.why
                 await asyncio.sleep(_RETRY_SECONDS[-1])
                 return
             self._is_leaving = self._is_leaving or isinstance(message, p.Refused)
@@ -230,7 +233,7 @@ class CoordinatorLink(Link):
         match message:
             case p.Pulse(waiting_for, wants_weights, revocations):
                 self.revocations = self._hello.revocations = revocations
-                self._waiting_for, self.wants_weights = waiting_for, wants_weights
+                self.waiting_for, self.wants_weights = waiting_for, wants_weights
             case p.Welcome(node, terms, stage):
                 self._hello.node, self._hello.stage, self._timeout = node, stage, terms.timeout
                 self._control.extend(self._latest.values())  # the last connection may have lost them
@@ -288,13 +291,12 @@ class CoordinatorLink(Link):
         if not is_whole or (self._hash and turn_hash(self._hash, decision, decided.hashes) != decision.hash):
             self._hello.position, self._hello.is_training, self._has_had_a_damaged_turn = None, False, True
             raise msgspec.ValidationError(f"turn {turn:,} is damaged")  # this node connects again, and catches up
-        self._hash, self._waiting_for = decision.hash, None
+        self._hash, self.waiting_for = decision.hash, None
         self._events.put(Delivery(decision, parts, None))  # type: ignore[arg-type]
         self._undecided.pop(turn, None)
         self._upload_began.pop(turn, None)
         self._add_control(p.Received(turn, self._upload_seconds.pop(turn, None)))
         if self._hello.is_training and decision.schedule:
-            self._hello.position = p.TurnPosition(
-                decision.schedule.step_of(turn), turn + 1, decision.schedule, self._hash
-            )
+            step = max(decision.schedule.step_of(turn), decision.step)
+            self._hello.position = p.TurnPosition(step, turn + 1, decision.schedule, self._hash)
             self._hello.known_nodes = [seat.node for seat in decision.roster]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from eftdist.rounds.schedule import Schedule
+
 
 class Idle(NamedTuple):
     """Nothing has arrived yet."""
@@ -27,10 +29,19 @@ class Link:
     bytes_sent = 0  # beyond those that torch.distributed carries
     seconds_waited = 0.0
     wants_weights = False  # the other end is in reach, and lacks some of the shared weights
+    waiting_for: str | None = None  # why no turn can be decided now, in words that follow "waiting for"
     revocations: Sequence[str] = ()  # that a coordinator has asked its nodes to remember
 
-    def send(self, turn: int, payload: bytes, last: bool) -> None:
-        """Starts this node's message on its way, and returns at once. `last` marks the run's last turn."""
+    def send(self, turn: int, payload: bytes, steps: int = 0) -> None:
+        """Starts this node's message on its way, and returns at once. A node at its own pace says how many `steps` it
+        has taken since its last message."""
+
+    def close_rounds(self, schedule: Schedule, last_step: int) -> None:
+        """Says that the run has ended. A coordinator knows that by itself."""
+
+    def has_news(self) -> bool:
+        """Whether `receive` would return at once."""
+        return False
 
     def receive(self, turn: int) -> object:
         """Waits, and says what happened: the turn's `Delivery`, `Idle`, `SharedRows`, or a coordinator's order."""

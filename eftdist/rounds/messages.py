@@ -92,6 +92,7 @@ class Decision:
     slowest: int | None = None  # the node whose message came last
     last_steps: dict[int, int] = field(default_factory=dict)  # of the nodes that have just lost their rows
     hash: str = ""  # of this turn and all before it
+    step: int = 0  # the last whose work is in the shared weights after this turn
 
 
 def turn_hash(previous: str, decision: Decision, parts: list[str]) -> str:

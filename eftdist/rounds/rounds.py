@@ -4,15 +4,12 @@ Over gloo the link only ever brings answers. A coordinator's also takes the node
 gives it rows again, and makes it wait. Every rank of the node gets the same events, and must make the same calls.
 """
 
-import math
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from eftdist.errors import BadInput, Failure, Revoked
@@ -25,6 +22,7 @@ from eftdist.rounds.gloo_link import SharedWeightsDiffer
 from eftdist.rounds.link import Idle, Link, SharedRows
 from eftdist.rounds.messages import Decision, Delivery, Seat, Status
 from eftdist.rounds.net import protocol as p
+from eftdist.rounds.reports import Reports
 from eftdist.rounds.shares import follow_speeds, rows_by_node, split_among
 from eftdist.rounds.stopwatch import Stopwatch
 from eftdist.rounds.turns import Turns
@@ -67,8 +65,9 @@ class Rounds:
     ) -> None:
         """`tokens` is what the whole run has trained on so far. Call `seat` or `join` before the first step."""
         self.turns, self._link, self._optimizer, self._rules, self._reporter = turns, link, optimizer, rules, reporter
-        self._node, self._tokens = turns.node, tokens
+        self._node = turns.node
         self._stopwatch = Stopwatch(self.seconds_waited, optimizer.update_timer.seconds_waited)
+        self._reports = Reports(turns.node, link, self._stopwatch, tokens)
         self._roster: list[Seat] = []
         self._others: dict[int, str] = {}  # the state of each node that does not train
         self._known_nodes: set[int] = set()
@@ -77,12 +76,8 @@ class Rounds:
         self._has_rows = self._has_left = False
         self._catching_up: CatchingUp | None = None
         self._first_new_turn = 0  # an earlier turn may hold the request that paused this run before
-        self._losses: list[Tensor] = []  # of the steps since this node's last message
-        self._loss = math.nan  # their mean, as of that message
         self._requests = self._unsent = Requests()  # of this step; and those that wait for the next message
         self._has_asked_to_save = self._has_warned_of_few_rounds = False
-        self._published: dict[str, Any] = {}  # the last line of metrics.jsonl
-        self._tokens_a_row = 0.0  # in the last step
         self._next_data_place = 0  # the step from which one is due
         self.stage: p.StageName | None = None  # as the coordinator names it
 
@@ -119,14 +114,26 @@ class Rounds:
         asks_all_to_pause = pause and not pauses_alone
         asks_all_to_save = save and not saves_alone and not self._has_asked_to_save
         self._unsent = Requests(self._unsent.pause or asks_all_to_pause, self._unsent.save or asks_all_to_save)
-        self._losses.append(loss)
-        self._tokens, self._tokens_a_row = self._tokens + tokens, tokens / self._rules.batch_size
+        self._reports.count_step(loss)
+        self._reports.tokens += tokens
+        self._reports.tokens_a_row = tokens / self._rules.batch_size
         turns.count_step(targets)
         if turns.is_due:
             loss.item()  # a turn waits for the device anyway, and that wait must not count as the turn's own time
+        yield from self.take_turns()
+        yield Requests(pause and pauses_alone, save and saves_alone)
+
+    def after_own_step(self, loss: Tensor | None, tokens: float) -> Iterator[Event]:
+        """For a node at its own pace. `tokens` are its own, and the ranks' `loss` adds up to the node's."""
+        self._reports.count_step(loss)
+        self._reports.tokens_a_row = tokens
+        self.turns.count_step(tokens)
+        self._reports.tell_coordinator(self.turns.steps)
+        yield from self.take_turns()
+
+    def take_turns(self) -> Iterator[Event]:
         with self._stopwatch.in_turns():
             yield from self._sync()
-        yield Requests(pause and pauses_alone, save and saves_alone)
 
     def _sync(self) -> Iterator[Event]:
         """Takes the turns that are due. Without rows, it follows the link until it has some."""
@@ -177,17 +184,12 @@ class Rounds:
                 raise Failure(why) if self._roster else Refusal(event)
 
     def _status(self) -> Status:
-        """Describes the whole node, on its leader. Reading the losses waits for the device, once a turn."""
-        steps, own_loss = len(self._losses), torch.stack(self._losses).sum().item() if self._losses else 0.0
-        loss, pause, save = self._node.sum(own_loss, *self._unsent)
-        if steps:
-            self._loss = loss / steps
-            self._stopwatch.lap(steps, self.split.rows(self._rules.batch_size))
-        self._losses, self._unsent = [], Requests()
-        self._has_asked_to_save = self._has_asked_to_save or bool(save)
-        self._report()
-        speed, skipped = self._stopwatch.rows_per_second, self._optimizer.skipped()
-        return Status(self._loss, speed, *skipped, pause=bool(pause), save=bool(save))
+        rows = 1 if self.turns.schedule.own_pace else self.split.rows(self._rules.batch_size)
+        status = self._reports.status(self._unsent, rows, self._optimizer.skipped())
+        self._unsent = Requests()
+        self._has_asked_to_save = self._has_asked_to_save or status.save
+        self._reports.tell_coordinator(self.turns.steps)
+        return status
 
     def _on_decision(self, decision: Decision) -> Iterator[Event]:
         turns, statuses = self.turns, decision.statuses
@@ -202,8 +204,10 @@ class Rounds:
         self._statuses = statuses
         if decision.schedule:  # it is a coordinator's
             for seat, rows in zip(self._roster, rows_by_node(self._roster, self._rules.batch_size), strict=True):
-                if (missed := turns.steps - decision.last_steps.get(seat.node, turns.steps)) > 0:
-                    self._tokens -= (tokens := round(missed * rows * self._tokens_a_row))
+                missed = turns.steps - decision.last_steps.get(seat.node, turns.steps)
+                if missed > 0 and not turns.schedule.own_pace:
+                    tokens = round(missed * rows * self._reports.tokens_a_row)
+                    self._reports.tokens -= tokens
                     yield Untrained(tokens)
             self._follow_roster(decision.roster, decision.others)
         else:  # all nodes have the same statuses, so all agree
@@ -237,11 +241,13 @@ class Rounds:
             self.seat([Seat(turns.index, len(self._node.ranks))])
         self._has_rows, self._has_weights, self._catching_up = True, True, None
         if start.step is not None:
-            self._tokens, self._losses = start.tokens if start.step > turns.steps else self._tokens, []
-            turns.move_to(max(turns.steps, start.step), start.turn)
+            if start.step > turns.steps and not turns.schedule.own_pace:
+                self._reports.tokens = start.tokens
+            self._reports.forget_steps()
+            turns.move_to(start.step if turns.schedule.own_pace else max(turns.steps, start.step), start.turn)
             self._reporter.note(f"Joined the run after step {turns.steps:,}, as node {turns.index}.")
             self._stopwatch.restart()
-            yield NewWeights(turns.steps, self._tokens, start.data_place)
+            yield NewWeights(turns.steps, self._reports.tokens, start.data_place)
 
     def _lose_rows(self, order: p.CatchUp) -> Iterator[Event]:
         if order.why:
@@ -278,7 +284,7 @@ class Rounds:
         self._link.post(p.Leaving(last_turn, turns.steps))
         self._has_left = True
         for turn in range(turns.next_to_send, last_turn + 1):
-            self._link.send(turn, turns.compose(turn, Status()).to_bytes(), last=False)
+            self._link.send(turn, turns.compose(turn, Status()).to_bytes())
 
     def finish(self) -> Iterator[Event]:
         """After the end, a node stays until the coordinator has the model, for those whose machines are off."""
@@ -337,50 +343,14 @@ class Rounds:
         return self._node.hosts.meter.seconds_waited() + self._link.seconds_waited
 
     def publish(self, record: dict[str, Any]) -> None:
-        self._published = record
-        if "val_loss" in record:
-            loss = p.NOT_FINITE if record["val_loss"] is None else min(record["val_loss"], p.NOT_FINITE)
-            samples = [p.Sample(each["prompt"][:4096], each["text"][:4096]) for each in record.get("samples", ())]
-            self._link.post(p.Validated(record["step"], loss, samples))
-        self._report()
+        self._reports.publish(record)
+        self._reports.tell_coordinator(self.turns.steps)
 
     def report_data_place(self, step: int, serialize: Callable[[], bytes]) -> None:
         if self.stage and step >= self._next_data_place:
             self._link.post(p.DataPlace(step, serialize()))
             self._next_data_place = step + self.turns.schedule.sync_every
 
-    def _report(self) -> None:
-        watch, steps = self._stopwatch, self.turns.steps
-        report = p.Report(
-            step=steps,
-            tokens=self._tokens,
-            loss=self._loss if 0 <= self._loss < 1e18 else None,
-            tokens_per_s=watch.rows_per_second * self._tokens_a_row,
-            step_seconds=watch.step_seconds,
-            turn_seconds=max(0.0, watch.turn_seconds),
-            waiting=watch.waiting_share,
-            waits_for=watch.waits_for,
-            speedup=max(0.0, self._published.get("speedup") or 0.0) or None,
-            advice=self._published.get("advice"),
-            host=socket.gethostname(),
-        )
-        self._link.post(report)
-
     def metrics(self) -> dict[str, Any]:
-        watch, batch_size = self._stopwatch, self._rules.batch_size
-        members: list[dict[str, Any]] = [{"node": node, "state": state} for node, state in self._others.items()]
-        for seat, rows in zip(self._roster, rows_by_node(self._roster, batch_size), strict=True):
-            members.append({"node": seat.node, "state": "training", "rows": rows, "share": seat.share})
-            if status := self._statuses.get(seat.node):
-                members[-1] |= {"loss": status.loss, "rows_per_s": status.rows_per_second}
-        fastest = max([watch.rows_per_second, *(member.get("rows_per_s", 0.0) for member in members)])
-        speedup = watch.speedup(batch_size)
-        return {
-            "nodes": len(self._roster),
-            "members": sorted(members, key=lambda member: member["node"]),
-            "sync_every": self.turns.schedule.sync_every,
-            "speedup": speedup and speedup * watch.rows_per_second / fastest,
-            "waiting": watch.waiting_share,
-            "waits_for": watch.waits_for,
-            "update_share": watch.update_share,
-        }
+        metrics = self._reports.metrics(self._roster, self._others, self._statuses, self._rules.batch_size)
+        return metrics | {"sync_every": self.turns.schedule.sync_every}

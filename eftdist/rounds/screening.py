@@ -3,12 +3,12 @@
 import math
 import statistics
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
-from eftdist.parallel.codec import scale_of
+from eftdist.parallel.codec import BLOCK, scale_of
 from eftdist.rounds.messages import Message, Status, message_bytes
 
 WEIGHTS_DIFFER = "its copy of the shared weights differs from the run's"
@@ -43,8 +43,12 @@ class Size(NamedTuple):
 class Screen:
     """A message's size is its largest scale, which shows a fault in one block as well as a fault in all of them."""
 
-    def __init__(self, fragments: int, width: int, remembered: dict[int, list[Size]] | None = None) -> None:
-        """`remembered` is what `sizes` returned, by fragment."""
+    def __init__(
+        self, fragments: int, width: int, remembered: dict[int, list[Size]] | None = None, own_pace: bool = False
+    ) -> None:
+        """`remembered` is what `sizes` returned, by fragment. Nodes at their `own_pace` take unequal numbers of steps
+        in a round, so a message may be larger by as much as it has more tokens."""
+        self._own_pace = own_pace
         self._fragments, self._width = fragments, width
         self._recent_sizes = [deque((remembered or {}).get(i, ()), _ROUNDS_REMEMBERED) for i in range(fragments)]
 
@@ -57,9 +61,11 @@ class Screen:
         payloads: Mapping[int, Tensor | int],
         checksum: int | None = None,
         most_tokens: float = math.inf,
+        repeats: Collection[int] = (),
     ) -> Screened:
         """A number stands for a message of that many bytes, which was not kept. `checksum` is the right one, where the
-        caller has the shared weights. Otherwise the commonest is taken."""
+        caller has the shared weights. Otherwise the commonest is taken. The nodes in `repeats` only refine an earlier
+        message, so theirs set no standard for others."""
         messages, rejected = dict[int, Message](), dict[int, str]()
         for node, payload in sorted(payloads.items()):
             try:
@@ -84,21 +90,27 @@ class Screen:
                 rejected[node] = f"it claims {message.tokens:.3g} tokens, which is more than a round has"
             elif someone_trains and message.status.skipped_in_a_row >= _STUCK_STEPS:
                 rejected[node] = "its gradients are not finite"
+            elif node in repeats:  # half of a block's largest magnitude is at most this many times their mean
+                sizes[node] = Size(size / (BLOCK / 2), 0.0)
             else:
                 sizes[node] = Size(size, message.tokens)
         rejected |= self._too_large(self._recent_sizes[turn % self._fragments], sizes)
         accepted = {node: message for node, message in messages.items() if node not in rejected}
         return Screened(accepted, rejected, statuses, checksum)
 
-    @staticmethod
-    def _too_large(recent: deque[Size], sizes: dict[int, Size]) -> dict[int, str]:
+    def _allowed(self, usual: Size, size: Size) -> float:
+        return usual.allowed_after(size.tokens) if self._own_pace else usual.scale
+
+    def _too_large(self, recent: deque[Size], sizes: dict[int, Size]) -> dict[int, str]:
         """Compares each size with this fragment's recent ones and with the other nodes' in this turn. So nodes that
         all grow together pass, as they do when the learning rate rises, and so does a lone node's longer round. What
         is remembered is the middle size, so one node cannot raise the bar for itself."""
         rejected, limit = {}, _SIZE_LIMIT
         for node, size in sizes.items():
-            if others := [other.scale for each, other in sizes.items() if each != node and other.tokens]:
-                limit, usual = _SIZE_LIMIT, max([statistics.median_low(others), *(each.scale for each in recent)])
+            others = [self._allowed(other, size) for each, other in sizes.items() if each != node and other.tokens]
+            if others:
+                limit = _SIZE_LIMIT
+                usual = max([statistics.median_low(others), *(self._allowed(each, size) for each in recent)])
             else:
                 limit = _SIZE_LIMIT if len(recent) == _ROUNDS_REMEMBERED else _EARLY_SIZE_LIMIT
                 usual = max((each.allowed_after(size.tokens) for each in recent), default=0.0)
@@ -106,9 +118,7 @@ class Screen:
                 rejected[node] = f"it is {size.scale / usual:.2g} times the usual size"
         if accepted := sorted(size for node, size in sizes.items() if node not in rejected and size.tokens):
             recent.append(accepted[(len(accepted) - 1) // 2])
-        elif (
-            rejected and recent
-        ):  # raise the bar, or a lone node whose messages have truly grown would be rejected for ever
+        elif rejected and recent:  # or a lone node whose messages have truly grown would be rejected for ever
             largest = max(recent)
             recent.append(largest._replace(scale=limit * largest.scale))
         return rejected

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from eftdist.optim.fusion import Function, fused
-from eftdist.parallel.codec import BLOCK, MESSAGE_BYTES, block_keys, decode_sum, encode, store_rounded
+from eftdist.parallel.codec import (
+    BLOCK,
+    MESSAGE_BYTES,
+    block_keys,
+    decode_sum,
+    encode,
+    encode_by_halving,
+    store_rounded,
+)
 from eftdist.parallel.offload import Offload, state_memory
 from eftdist.parallel.ownership import length, overlap, split, within
 from eftdist.parallel.shards import Shard, copy_overlap, span_tensor
@@ -19,6 +27,10 @@ from eftdist.tensor_files import LazyTensor
 def _encode_drift(w: Tensor, s: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """Returns Q(w − s), and this shard's part of the checksum of s."""
     return encode(w.float() - s, real), checksum(s)
+
+
+def _encode_rest(w: Tensor, s: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    return encode_by_halving(w.float() - s), checksum(s)
 
 
 def _outer_step(
@@ -48,7 +60,11 @@ class OuterState:
         self._memory = state_memory(local.real.device, offload)
         self.shared = self._memory.zeros((count, BLOCK), torch.float32)
         self.momentum = self._memory.zeros((count, BLOCK), torch.float32) if has_momentum else None
-        for blocks, w in local.read(self.whole):
+        self.adopt_local()
+
+    def adopt_local(self) -> None:
+        """Makes the node's own weights the shared ones, before the first step: s ← w."""
+        for blocks, w in self.local.read(self.whole):
             self.shared[self._rows(blocks)] = w
 
     @property
@@ -72,11 +88,11 @@ class OuterState:
         runs = [run for own in self.local.spans if length(run := overlap(span, own))]
         return self._memory.staged(([x[self._rows(run)] for x in tensors] for run in runs), write_back=write_back)
 
-    def encode(self, fragment: slice, width: int) -> tuple[Tensor, int]:
+    def encode(self, fragment: slice, width: int, by_halving: bool = False) -> tuple[Tensor, int]:
         """Returns Q(w − s) as [width, 18] bytes on the host, with zeros where other ranks keep the blocks, and this
         rank's part of the fragment's checksum."""
         signs, total = torch.zeros(width, MESSAGE_BYTES, dtype=torch.uint8), 0
-        kernel = self._kernel(_encode_drift)
+        kernel = _encode_rest if by_halving else self._kernel(_encode_drift)  # the first is too rare to compile
         shared = self._staged(fragment, self.shared, write_back=False)
         for (blocks, w), (s,) in zip(self.local.read(fragment), shared, strict=True):
             message, part = kernel(w, s, self.local.real[blocks])

@@ -1,5 +1,6 @@
 """Sends a node's messages and applies their answers. docs/architecture.md follows one turn."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,7 @@ class Turns:
         self._restored: list[int] = []  # turns that were under way in a checkpoint, and must be sent again
         self._void_before = 0  # earlier turns' messages were sent from weights that have been reset since
         self._tokens = [0.0] * len(self.fragments)  # trained on since each fragment was last sent
+        self._tokens_sent = [0.0] * len(self.fragments)  # in each fragment's last message
 
     @property
     def next_to_send(self) -> int:
@@ -58,18 +60,19 @@ class Turns:
         """Sends the turns that begin after this step, and then applies an earlier one. Most steps do neither.
 
         Returns that turn's `Decision`, or whatever else the link has brought, and None when there is no more to do.
-        Sending comes first so that the uplink is never idle. With `final`, every fragment has one more turn, all are
+        Sending comes first so that the uplink is never idle. With `final`, the closing rounds follow, all are
         waited for, and the model ends with the shared weights.
         """
         while self._restored:
             turn = self._restored.pop(0)
-            link.send(turn, self._under_way[turn].to_bytes(), last=False)
-        due = self.schedule.total_turns(self.steps) if final else self.schedule.turns_begun(self.steps)
+            link.send(turn, self._under_way[turn].to_bytes())
+        due = closing_from = self.schedule.turns_begun(self.steps)
+        if final:
+            due = int(self.schedule.total_turns(self.steps))
+            link.close_rounds(self.schedule, self.steps)
         # A fragment's next message depends on the answer to its last one.
         while (turn := self.next_to_send) < min(due, self.turn + len(self.fragments)):
-            self._under_way[turn] = self.compose(turn, status())
-            self._tokens[turn % len(self.fragments)] = 0.0
-            link.send(turn, self._under_way[turn].to_bytes(), last=final and turn == due - 1)
+            link.send(turn, self.begin_turn(status(), closing_from if final else math.inf))
         if self._under_way and (final or self.schedule.step_of(self.turn) < self.schedule.step_of(due - 1)):
             received = self.receive(link)
             return self.apply(received) if isinstance(received, Delivery) else received
@@ -77,9 +80,23 @@ class Turns:
             self.reset_to_shared()
         return None
 
-    def compose(self, turn: int, status: Status) -> Message:
+    def begin_turn(self, status: Status, closing_from: float) -> bytes:
+        """Returns the next turn's message. All of a fragment's closing messages have one weight in the mean, since
+        together they carry one drift."""
+        turn = self.next_to_send
+        index = turn % len(self.fragments)
+        is_closing = turn >= closing_from and self.schedule.closing_rounds > 1
+        if is_closing and not self._tokens[index]:
+            self._tokens[index] = self._tokens_sent[index]
+        self._under_way[turn] = self.compose(turn, status, by_halving=turn >= closing_from + len(self.fragments))
+        self._tokens_sent[index] = self._tokens[index]
+        if not is_closing:
+            self._tokens[index] = 0.0
+        return self._under_way[turn].to_bytes()
+
+    def compose(self, turn: int, status: Status, by_halving: bool = False) -> Message:
         """Returns this node's message for a turn: q = Q(w − s) of its fragment. It changes nothing."""
-        signs, checksum = self.state.encode(self.fragment(turn), self.width)
+        signs, checksum = self.state.encode(self.fragment(turn), self.width, by_halving)
         signs = self.node.sum_to_leader(signs)
         checksum = int(self.node.sum_to_leader(torch.tensor([checksum]))) % 2**64
         return Message(turn, self._tokens[turn % len(self.fragments)], checksum, status, signs)
@@ -113,7 +130,12 @@ class Turns:
     def reset_to_shared(self) -> None:
         """Throws away what this node has not sent: w ← s."""
         self.state.reset_local(self.state.whole)
-        self._tokens, self._void_before = [0.0] * len(self.fragments), self.next_to_send
+        self._tokens, self._tokens_sent = [0.0] * len(self.fragments), [0.0] * len(self.fragments)
+        self._void_before = self.next_to_send
+
+    def open_again(self) -> None:
+        """Lets a loop go on after the closing rounds, whose turns no step has counted."""
+        self.schedule = replace(self.schedule, stretches=(Stretch(self.turn, self.steps, self.schedule.sync_every),))
 
     def move_to(self, steps: int, turn: int) -> None:
         """Goes on from another point of the run, with the shared weights as they are and nothing under way."""
@@ -165,6 +187,7 @@ class Turns:
             "position": torch.tensor([self.steps, self.turn, len(self._under_way)]),
             "hash": as_tensor(self.hash.encode()),
             "schedule": torch.tensor(self.schedule.stretches),
+            "closing_rounds": torch.tensor(self.schedule.closing_rounds),
             "void_before": torch.tensor(self._void_before),
             "tokens": torch.tensor(self._tokens, dtype=torch.float64),
             "sent": as_tensor(b"".join(message.to_bytes() for message in own)),
@@ -179,7 +202,10 @@ class Turns:
         self.hash = bytes(first["hash"].tolist()).decode() if "hash" in first else ""  # since format 4
         if "schedule" in first:  # format 2 has neither this nor void_before
             stretches = tuple(Stretch(*stretch) for stretch in first["schedule"].tolist())
-            self.schedule, self._void_before = Schedule(len(self.fragments), stretches), int(first["void_before"])
+            self.schedule = Schedule(len(self.fragments), stretches, closing_rounds=int(first.get("closing_rounds", 1)))
+            self._void_before = int(first["void_before"])
+        else:
+            self.schedule = replace(self.schedule, closing_rounds=1)
         if first["node"] != self.index and not is_alone:
             self.move_to(steps, turn)
             return

@@ -62,6 +62,7 @@ def _optimizer_values(parent: Values, given: Values) -> Values:
     if any(RULE_FILE.fullmatch(parent.get(name, "")) and name not in given for name in names_where(RULE)):
         return {}  # only the command line names code to run
     left = ["schedule_start", "warmup", "decay_steps"]  # these count the parent's steps
+    left.append("counts_padding")
     if "schedule" in given:
         left.append("min_lr")
     if parent["opt"] != "muon":  # Muon's lead belongs to its β. The other optimizers' default follows --exchange

@@ -207,8 +207,8 @@ def test_damaged_files_are_built_again_or_refilled_by_a_node_and_never_believed(
 def test_a_message_that_cannot_be_right_is_named_and_holds_nobody_up(tmp_path, spoil, why):
     with coordinator(tmp_path) as (invite, _):
         sound, faulty = SmallNode(invite, 0, 2), SmallNode(invite, 1, 2)
-        sound.link.send(0, sound.loop.compose(0, Status())._replace(tokens=1).to_bytes(), last=False)
-        faulty.link.send(0, spoil(faulty.loop.compose(0, Status())), last=False)
+        sound.link.send(0, sound.loop.compose(0, Status())._replace(tokens=1).to_bytes())
+        faulty.link.send(0, spoil(faulty.loop.compose(0, Status())))
         while not isinstance(event := sound.link.receive(0), Delivery):
             pass
         sound.link.close(), faulty.link.close()

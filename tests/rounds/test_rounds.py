@@ -41,10 +41,10 @@ def simulate(nodes):
     def send():
         return FRAGMENTS[turn % 4], np.stack([quantize(own - s, SIZES) for own in w])[:, FRAGMENTS[turn % 4]]
 
-    def arrive(part, q):
+    def arrive(part, q, eta=ETA, mu=MU):
         g = weights @ q
-        v[part] = MU * v[part] + g
-        d = ETA * (g + MU * v[part])
+        v[part] = mu * v[part] + g
+        d = eta * (g + mu * v[part])
         s[part] += d
         w[:, part] += d - q
 
@@ -55,11 +55,8 @@ def simulate(nodes):
                 arrive(*under_way)
             under_way, turn = send(), turn + 1
         history.append(s.copy())
-    arrive(*under_way)
-    for _ in range(4):
-        arrive(*send())
-        turn += 1
-    return np.stack([*history, s])
+    arrive(*under_way, eta=1, mu=0)
+    return np.stack([*history, weights @ w])  # the closing rounds hand in all that is left
 
 
 def make(rank=0, size=1, ranks_per_node=0, dtype=torch.float32, **options):
@@ -191,6 +188,7 @@ def test_a_lone_nodes_message_may_grow_with_its_round(times_as_long, is_rejected
 
 def one_bit_off(rank, size):
     params, optimizer = make()
+    optimizer.zero_grad()  # the first use copies the weights
     optimizer._turns.state.shared.view(torch.int32)[1, 3] ^= rank == 1
     with pytest.raises(SharedWeightsDiffer) as raised:
         run(params, optimizer, rank)
@@ -212,7 +210,7 @@ def every_step(rank, size, sync_every):
 def test_rounds_shorter_than_the_fragments_track_the_mean_gradient_and_frozen_parameters_agree(sync_every):
     (first, frozen), (second, other_frozen) = on_ranks(2, every_step, sync_every)
     exact = -0.1 * sum(gradient(step, 0) / 3 + gradient(step, 1) * 2 / 3 for step in range(1, STEPS + 1))
-    assert torch.equal(first, second) and (first - START - exact).norm() < 0.3 * exact.norm()  # the rest is unsent
+    assert torch.equal(first, second) and (first - START - exact).norm() < 0.01 * exact.norm()
     assert frozen.tolist() == other_frozen.tolist() == [0, 0, 0]
 
 

@@ -74,6 +74,8 @@ class Run(Struct, kw_only=True):
     blocks: Positive
     precision: str = "fp32"  # to which the first weights are rounded
     first_weights: FirstWeights | None = None
+    weights_id: str = ""  # stands for the first weights, where the settings do not fix them
+    own_pace: bool = False  # the nodes run their owners' own scripts, each with its own data, batch and speed
 
     first_step: Count = 0  # the stage goes on after this step
     steps: Positive  # the last step. Under a budget, the greatest that it may be
@@ -199,6 +201,7 @@ class MessageChunk(_Message):
     offset: Count
     size: Count
     data: bytes
+    steps: Count = 0  # since the node's last message, if it goes at its own pace
 
 
 class Received(_Message):
@@ -243,6 +246,14 @@ class PutFile(_Message):
 
 
 class GetFile(_Message):
+    hash: Digest
+
+
+class Buffers(_Message):
+    """Names a file that has been put, with a node's buffers as of a step, such as the statistics of batch norm."""
+
+    node: Count
+    step: Count
     hash: Digest
 
 
@@ -394,7 +405,7 @@ class Answer(_Message):
 
 
 _FromNode = Hello | Heartbeat | Validated | DataPlace | MessageChunk | Received | Needs | Holdings | Leaving
-_FromVisitor = Ask | PutFile | GetFile | Admit | Revoke | Change | NextStage
+_FromVisitor = Ask | PutFile | GetFile | Buffers | Admit | Revoke | Change | NextStage
 _ToNode = Welcome | Pulse | TakeRows | CatchUp | Download | Uploaded | PartChunk | Decided | WantFragment | WantFiles
 _EitherWay = FragmentChunk | FilesChunk | DataChunk
 ToCoordinator = _FromNode | _FromVisitor | _EitherWay

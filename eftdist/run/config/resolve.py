@@ -90,6 +90,8 @@ def _hyper_values(settings: Settings, rules: list[Rule], exchange: type[Exchange
     for name in HYPER_NAMES:
         read = {getattr(h, name) for rule, h in zip(rules, hypers, strict=True) if name in rule.reads}
         values[name] = read.pop() if len(read) == 1 else None
+    if not any(rule.row_state for rule in rules):
+        values["counts_padding"] = None
     return values
 
 

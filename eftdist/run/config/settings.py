@@ -274,6 +274,7 @@ class Recipe:
     weight_decay: float | None = _optimizer(None, parse_number, MATH, "X", "The weight decay, which is decoupled as in AdamW; 5e-4 by default.")
     coupled_decay: bool | None = _optimizer(None, parse_switch, MATH, "", "Add the weight decay to the gradient, as L2 regularization does.")
     polar_express: bool | None = _optimizer(None, parse_switch, MATH, "", "Give muon the coefficients of Polar Express.")
+    counts_padding: bool | None = _optimizer(None, parse_switch, MATH, "", UNLISTED)  # as rowadam did in runs of format 4
     clip: float | None = _optimizer(None, _clip, MATH, "NORM", "Clip the global gradient's norm; off by default.")
     schedule: str = _optimizer("cosine", _choice("schedule", "cosine", "linear", "wsd", "constant"), MATH | SCHEDULE, "NAME", "The learning rate schedule: cosine, linear, wsd (warm up, hold, decay) or constant.")
     min_lr: float | None = _optimizer(None, _not_negative, MATH | SCHEDULE, "X", "The learning rate at the last step; a tenth of --lr by default.")

@@ -102,6 +102,7 @@ class ShardedEngine(Engine):
             offload=plan.offloads("optimizer"),
             exchange=Dense.name if node_group else s.exchange,
             process_group=node_group,
+            model=model,
             ranks_per_node=1 if node_group else world.ranks_per_node,
         )
         self._state = self.optimizer.sharded_state
