@@ -201,6 +201,7 @@ class Roll:
         """`step` is the last that the node has taken."""
         self._left_after[member.node] = step
         member.state, member.last_turn, member.needs = State.LEAVING, last_turn, None
+        self._stop_if_too_few()  # at once: a further turn would take the run past the checkpoints of those who paused
 
     def disconnected(self, member: Member, now: float) -> None:
         member.closed_at = now
@@ -226,12 +227,15 @@ class Roll:
             is_stuck = self.is_running and member.node in (late or ()) and now - self._progress_at > STUCK_SECONDS
             if has_closed or is_stuck or now - member.heard_at > self.terms.timeout:
                 self.drop(member, "lost")
+        self._stop_if_too_few()
+        if not self.is_running:
+            self._form(now)
+
+    def _stop_if_too_few(self) -> None:
         if self.is_running and len(self.in_state(State.TRAINING)) < self.terms.min_nodes:
             self.is_running = False
             for member in self.in_state(State.TRAINING):
                 member.state = State.WAITING
-        if not self.is_running:
-            self._form(now)
 
     def _caught_up(self) -> list[Member]:
         head = self.progress.turn if self.progress else None

@@ -202,7 +202,7 @@ def test_a_newcomer_takes_an_awaited_number_only_in_a_branch_that_has_not_begun(
 def test_a_finished_run_gives_a_late_node_its_end_and_no_second_model():
     run = started(2, 1, steps=20)
     run.wait(TIMEOUT + 1, [0])
-    run.decide(14)
+    run.decide(50)
     run.leave(0)
     told = run.come(1, 3)
     run.catch_up(1)
