@@ -119,8 +119,8 @@ class Rows:
         return fingerprint
 
     def checksum(self) -> int:
-        """Covers all that is stored, so that any damage shows."""
-        checksum = crc(self.tokens, crc(self.ends))
+        """Covers all that is stored, so that any damage shows, and the number of rows that it is cut into."""
+        checksum = crc(self.tokens, crc(self.ends, self.count))
         if self.ignored is not None and self.ignored.any():
             checksum = crc(self.ignored, checksum)
         return checksum
