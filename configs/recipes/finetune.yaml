@@ -1,6 +1,5 @@
 # The defaults of `--fork-from` for a model that eftdist did not train. docs/branches.md gives the reason for each line.
 opt: adamw
-lr: 0.0003
 clip: 1
 schedule: linear
 warmup: 5%

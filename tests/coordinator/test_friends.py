@@ -34,7 +34,7 @@ def test_a_friend_joins_with_one_command_and_one_whose_box_was_off_gets_the_mode
     assert "tokens/s, against the fastest alone" in cli("report home0 home1")
     for name in ("config.json", "tokenizer.json"):
         assert (cli.folder / "fetched/model" / name).read_bytes() == (cli.folder / "home0/model" / name).read_bytes()
-    assert "Done, at step 60 of 60" in homes.start(3, "status hub/invite --watch").wait()
+    assert "The model is ready.\nStep 60 of 60" in homes.start(3, "status hub/invite --watch").wait()
 
     secret = (cli.folder / "hub/invite").read_text().split("@")[0].removeprefix("eftdist://").encode()
     assert not any(secret in path.read_bytes() for path in cli.folder.glob("home*/**/*") if path.is_file())
@@ -101,7 +101,7 @@ def test_a_lost_coordinator_is_refilled_by_the_newest_node_and_a_stale_one_waits
     homes.coordinate()
 
     stale, paused_at = homes.join(1), homes.last(1)["step"]
-    stale.until_output("which may hold later steps")
+    stale.until_output("which may have a newer checkpoint")
     assert homes.status()["state"] == "waiting" and homes.last(1)["step"] == paused_at
     newest = homes.join(0)
     homes.until_steps(stale, 1, nodes=2)

@@ -12,6 +12,7 @@ from eftdist.rounds.net.visitor import Description
 from tests.coordinator.conftest import small_run
 
 SETTINGS = {"model": "llama-9m", "opt": "eftom", "lr": 0.01, "warmup": 1, "precision": "fp32", "exchange": "local"}
+IDENTITY = {"batch_size": 4, "seed": 0, "train_rows": {"name": "c4", "content": "100:0"}}
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def join(tmp_path, monkeypatch):
     (tmp_path / "private/diary").write_text("Dear diary")
 
     def join(files=None, shared=(), **settings):
-        recipe = StageRecipe(SETTINGS | {"data": ["c4"]} | settings, {}, None, [])
+        recipe = StageRecipe(SETTINGS | {"data": ["c4"]} | settings, IDENTITY, None, [])
         run = small_run(recipe=msgspec.msgpack.encode(recipe), shared_files=list(shared))
         description = Description(run, p.StageName("ours", 1, "first"), 0, 0, files or {"config.json": b"{}"}, {}, None)
         set_up(folder := default_folder(description), None, description, {}, Reporter())

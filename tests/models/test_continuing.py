@@ -127,7 +127,7 @@ def test_a_hub_id_is_taken_from_the_hubs_cache_offline(cli):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(revision)
     cli(f"pretrain --fork-from someone/tiny {FORK}", before=offline)
-    assert manners(cli.folder / "runs/tiny-eftom/model") == manners(repository / "snapshots" / revision)
+    assert manners(cli.folder / "runs/tiny-adamw/model") == manners(repository / "snapshots" / revision)
     assert "qwen3-32x2" in cli("pretrain --config tiny.yaml --model someone/tiny --dry-run", before=offline)
     assert "cannot reach the hub" in cli(f"pretrain --fork-from someone/else {FORK}", before=offline, expect=2)
 

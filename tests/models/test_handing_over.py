@@ -107,7 +107,7 @@ def test_a_fork_of_an_awkward_folder_starts_at_its_loss_and_hands_all_of_it_on(c
     line = f"pretrain --fork-from base --data short.txt {FORK} --pack --resume"
     cli(f"{line} --stop-at 1")
     cli(line)
-    run = cli.folder / "runs/base-eftom"
+    run = cli.folder / "runs/base-adamw"
     before, after = evaluate([source, run], {}, Reporter())
     assert [before["loss"], after["loss"]] == pytest.approx(
         [cli.metrics(run)[i]["val_loss"] for i in (0, -1)], rel=1e-5

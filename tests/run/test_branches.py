@@ -44,7 +44,7 @@ def test_a_branch_onto_wsd_makes_no_jump_and_takes_rows_that_its_parent_did_not(
     assert max(record["loss"] for record in after[:5]) < max(record["loss"] for record in before) + 0.05
     assert "runs out: from step" in cli("pretrain --branch-from branch --out long --steps 5000 --lr 0.02 --stop-at 61")
     assert 0 < cli.metrics("long")[0]["lr"] < 1e-4, "it warms up from where its parent ended"
-    assert "--opt must stay adamw, not sgd" in cli(f"{line} --out other --opt sgd", expect=2)
+    assert "--opt must stay adamw, and cannot be sgd" in cli(f"{line} --out other --opt sgd", expect=2)
 
 
 def test_a_parent_that_has_cooled_warms_up_again_and_passes_no_floor_to_a_constant_one(cli):

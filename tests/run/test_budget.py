@@ -123,7 +123,7 @@ def test_a_budget_run_pauses_resumes_with_the_time_that_is_left_and_can_be_made_
 
 @pytest.mark.parametrize(("budget", "model"), [("2h", "qwen3-60m"), ("48h", "qwen3-350m"), ("30d", "qwen3-1b")])
 def test_a_longer_budget_picks_a_larger_model_and_says_why(cli, budget, model):
-    output = cli(f"pretrain --config modern --data builtin --budget {budget} --dry-run --gpu rtx4090")
+    output = cli(f"pretrain --config modern --data c4 --budget {budget} --dry-run --gpu rtx4090")
     assert f"{model} should end lowest" in output and "Chinchilla" in output
 
 

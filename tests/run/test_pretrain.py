@@ -134,7 +134,7 @@ def test_help_shows_no_value_after_a_switch(command, capsys, monkeypatch):
 
 
 def test_help_imports_no_torch():
-    code = "import sys; from eftdist.cli.main import run; run(['pretrain', '--help']); print(sorted(sys.modules))"
+    code = "import sys; from eftdist.cli.main import run; run(['pretrain', '--help-all']); print(sorted(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "--exchange" in output and "'torch'" not in output and "'numpy'" not in output
     assert "--no-pack" in output and "<bool>" not in output and "5000,10000" in output and "(5000" not in output

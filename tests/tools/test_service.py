@@ -50,7 +50,7 @@ def test_installing_starts_a_unit_with_absolute_paths_and_removing_undoes_it(hom
     printed = eftdist(f"install --print {line}")
     assert not (home / "asked").exists() and not (home / "config").exists()
     assert arguments_in(printed) == [
-        *("join", f"{home}/invite", f"--out={home}/run", f"--data={home}/a.txt", "--data=owner/corpus"),
+        *("join", f"{home}/invite", f"--data={home}/a.txt", "--data=owner/corpus", f"--out={home}/run"),
         *("--no-compile", "--hours=22-8", "--when-idle", "--follow"),
     ]
     assert eftdist(f"install --print {line} --follow").count("--follow") == 1

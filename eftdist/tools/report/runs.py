@@ -11,6 +11,7 @@ from eftdist.errors import BadInput
 from eftdist.run.checkpoint.run_folder import RunFolder, TaskScore
 from eftdist.run.folder_state import read_state
 
+_NO_SETTINGS = ("seed", "fragments", "validation_data")  # `validation_rows` says more than the last
 _SUMMARY_KEYS = {"status", "step", "val_loss", "losses", "published", "hardware", "identity"}
 
 
@@ -43,7 +44,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """All that decides the result, bar the seed. What is unused is left out, as it is in runs that predate it."""
         used = {name: x for name, x in self.identity.items() if x is not None and x is not False and x != []}
-        values = {name: _contents(x) for name, x in used.items() if name not in ("seed", "fragments")}
+        values = {name: _contents(x) for name, x in used.items() if name not in _NO_SETTINGS}
         hardware = self.summary["hardware"]
         # Nodes may come and go, and the summary only knows the last of them.
         nodes = sorted({record["nodes"] for record in self.metrics if record.get("nodes")} or {hardware["nodes"]})
