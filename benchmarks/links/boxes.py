@@ -102,9 +102,14 @@ class _Log(Reporter):
             print(text, file=file)
 
 
-def _coordinate(namespace: str | None, core: int | None, folder: Path, address: str) -> None:
+def _coordinate(namespace: str | None, core: int | None, folder: Path, address: str, port: int | None) -> None:
     move_in(namespace, core)
-    coordinate(folder, address, None, None, _Log(folder.with_suffix(".log")))
+    coordinate(folder, address, port, None, _Log(folder.with_suffix(".log")))
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 class Hub:
@@ -116,10 +121,13 @@ class Hub:
         self.folder, self._core = folder, core
         self._namespace = link.namespace(node) if link else None
         self._address = link.address(node) if link else "127.0.0.1"
+        self._port = None if link else _free_port()  # the host's usual port may be taken
         self._visitor = ThreadPoolExecutor(1, initializer=partial(move_in, self._namespace, None))
 
     def start(self) -> None:
-        self.process = processes.start(_coordinate, self._namespace, self._core, self.folder, self._address, cuda=False)
+        self.process = processes.start(
+            _coordinate, self._namespace, self._core, self.folder, self._address, self._port, cuda=False
+        )
         while not (self.folder / "invite").exists():
             time.sleep(0.02)
         self.invite = Invite.read(self.folder / "invite")

@@ -32,7 +32,7 @@ from eftdist.units import show_bytes
 
 RATE, UNSHAPED = 20e6, 1e11
 LEARNING_RATES = (2e-3, 4e-3, 8e-3)
-_HIVEMIND_STEPS_A_ROUND = 100
+_HIVEMIND_STEPS_A_ROUND = 400  # a round must outlast the matchmaking, or the steps wait for the averaging
 
 
 @dataclass(frozen=True)
@@ -44,23 +44,25 @@ class Box:
     out: Path
 
 
-def _step(model: nn.Module, optimizer: Any, data: Any, lr: float) -> None:
-    optimizer.param_groups[0]["lr"] = lr
+def _step(model: nn.Module, optimizer: Any, data: Any) -> None:
     pixels, labels = images.with_noise(*data, images.BATCH_SIZE)
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(pixels), labels).backward()
     optimizer.step()
 
 
-def _timed_steps(box: Box, model: nn.Module, optimizer: Any) -> float:
+def _timed_steps(box: Box, model: nn.Module, optimizer: Any, inner: torch.optim.Optimizer) -> float:
+    """The rate goes to `inner`, since hivemind's optimizer shows only copies of its parameter groups."""
     data, began = images.digits(), time.perf_counter()
     for step in range(box.steps):
-        _step(model, optimizer, data, box.lr * (1 - step / box.steps))
+        inner.param_groups[0]["lr"] = box.lr * (1 - step / box.steps)
+        _step(model, optimizer, data)
     return time.perf_counter() - began
 
 
 def alone(box: Box, model: nn.Module) -> float:
-    return _timed_steps(box, model, torch.optim.AdamW(model.parameters()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    return _timed_steps(box, model, optimizer, optimizer)
 
 
 def ddp(box: Box, model: nn.Module) -> float:
@@ -74,7 +76,8 @@ def local_steps(box: Box, model: nn.Module) -> float:
     data, _ = images.digits(), optimizer.progress  # the first use joins
     began = time.perf_counter()
     while not optimizer.done:
-        _step(model, optimizer, data, box.lr * (1 - optimizer.progress))
+        optimizer.param_groups[0]["lr"] = box.lr * (1 - optimizer.progress)
+        _step(model, optimizer, data)
     return time.perf_counter() - began
 
 
@@ -88,22 +91,25 @@ def hivemind_peer(box: Box, model: nn.Module) -> float:
     if not box.node:
         (box.out / "draft").write_text(str(table.get_visible_maddrs()[0]))
         (box.out / "draft").rename(first_peer)
+    inner = torch.optim.AdamW(model.parameters())
     optimizer = hivemind.Optimizer(
         dht=table,
         run_id="images",
-        optimizer=torch.optim.AdamW(model.parameters()),
+        optimizer=inner,
         batch_size_per_step=images.BATCH_SIZE,
         target_batch_size=2 * images.BATCH_SIZE * _HIVEMIND_STEPS_A_ROUND,
         use_local_updates=True,
         delay_state_averaging=True,
-        matchmaking_time=1.5,
-        averaging_timeout=10,
-        state_averaging_compression=hivemind.Float16Compression(),
+        matchmaking_time=0.5,
+        averaging_timeout=3,
+        averager_opts={"request_timeout": 0.25},
+        tracker_opts={"min_refresh_period": 0.1, "default_refresh_period": 0.2, "max_refresh_period": 0.5},
+        state_averaging_compression=hivemind.compression.Float16Compression(),
     )
     (box.out / f"ready{box.node}").touch()
     while len(list(box.out.glob("ready*"))) < 2:
         time.sleep(0.01)
-    seconds = _timed_steps(box, model, optimizer)
+    seconds = _timed_steps(box, model, optimizer, inner)
     optimizer.shutdown()
     table.shutdown()
     return seconds

@@ -1,7 +1,9 @@
 """Turns for a node that trains at its own pace. It sends a message when it is ready, and never waits for an answer."""
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +13,7 @@ from eftdist.rounds.node import Node
 from eftdist.rounds.state import OuterState
 from eftdist.rounds.turns import Turns
 
-_TRAINING_A_TURN = 20  # a node trains at least this many times as long as applying an answer takes
+_TRAINING_A_TURN = 20  # a node trains at least this many times as long as making a message and applying its answer take
 _MOST_ROUNDS_ALONE = 10  # that a node trains on while its project stands still
 
 
@@ -25,7 +27,8 @@ class OwnPaceTurns(Turns):
         self._last_step = last_step
         self._unsent_steps = 0
         self._share_of_top_speed = 1.0
-        self._turn_seconds, self._ready_at = 0.0, 0.0
+        self._turn_seconds = deque([0.0] * fragments, maxlen=2 * fragments)  # zeros, since the first turns compile
+        self._send_seconds = self._ready_at = 0.0
         self._leaves_at = self._closing_from = math.inf  # turns
 
     @property
@@ -57,10 +60,11 @@ class OwnPaceTurns(Turns):
         must_look = link.has_news() or bool(link.waiting_for and has_gone_far)
         is_ready, must_look = self.node.broadcast_object((self._is_ready(), must_look))
         if not self._under_way and (is_ready or is_closing):
-            turn = self.next_to_send
+            turn, began = self.next_to_send, time.monotonic()
             self._closing_from = min(turn, self._closing_from) if is_closing else math.inf
             link.send(turn, self.begin_turn(status(), self._closing_from), self._unsent_steps)
-            self._unsent_steps, self._ready_at = 0, time.monotonic() + _TRAINING_A_TURN * self._turn_seconds
+            self._unsent_steps, self._send_seconds = 0, time.monotonic() - began
+            self._ready_at = began + _TRAINING_A_TURN * statistics.median_low(self._turn_seconds)
         if not (must_look or is_closing):
             return None
         received = self.receive(link)
@@ -69,8 +73,7 @@ class OwnPaceTurns(Turns):
     def apply(self, delivery: Delivery) -> Decision:
         began = time.monotonic()
         decision = super().apply(delivery)
-        seconds = time.monotonic() - began
-        self._turn_seconds = min(seconds, self._turn_seconds or seconds)  # the least, since the first turn compiles
+        self._turn_seconds.append(self._send_seconds + time.monotonic() - began)
         self.steps = min(decision.step + self._unsent_steps, self._last_step)
         speeds = {node: status.rows_per_second for node, status in decision.statuses.items()}
         if speeds.get(self.index):

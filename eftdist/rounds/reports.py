@@ -2,6 +2,7 @@
 
 import math
 import socket
+import time
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from eftdist.rounds.shares import rows_by_node
 from eftdist.rounds.stopwatch import Stopwatch
 
 _LONGEST_SAMPLE = 4096  # characters
+_REPORT_SECONDS = 0.25
 
 
 class Reports:
@@ -27,6 +29,7 @@ class Reports:
         self._losses: list[Tensor] = []  # of those steps
         self._loss = math.nan  # their mean, as of that message
         self._published: dict[str, Any] = {}  # the last line of metrics.jsonl
+        self._told_at = -math.inf
 
     def count_step(self, loss: Tensor | None) -> None:
         self._steps += 1
@@ -57,8 +60,12 @@ class Reports:
             ]
             self._link.post(p.Validated(record["step"], loss, samples))
 
+    def keep_coordinator_told(self, step: int) -> None:
+        if time.monotonic() - self._told_at > _REPORT_SECONDS:
+            self.tell_coordinator(step)
+
     def tell_coordinator(self, step: int) -> None:
-        watch = self._stopwatch
+        watch, self._told_at = self._stopwatch, time.monotonic()
         report = p.Report(
             step=step,
             tokens=self.tokens,

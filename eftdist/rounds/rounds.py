@@ -128,7 +128,7 @@ class Rounds:
         self._reports.count_step(loss)
         self._reports.tokens_a_row = tokens
         self.turns.count_step(tokens)
-        self._reports.tell_coordinator(self.turns.steps)
+        self._reports.keep_coordinator_told(self.turns.steps)
         yield from self.take_turns()
 
     def take_turns(self) -> Iterator[Event]:
