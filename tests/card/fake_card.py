@@ -28,7 +28,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
-ARCHITECTURES = (86, 90)  # an RTX 3000 card, and an H100
+ARCHITECTURES = (75, 86, 90)  # an RTX 2000 card or a T4, an RTX 3000 card, and an H100
+FIRST_WITH_BF16 = 80
 TYPICAL_BLOCKS = 4099  # the first dimension, as the compiler first sees it
 
 # A build without CUDA refuses even a fake tensor on a card, until that device has a guard.
@@ -85,14 +86,14 @@ def install(folder: Path) -> None:
     graph.GraphLowering.compile_to_module = stop
 
 
-def generate(function, tensors) -> str:
-    """For any size of the first dimension, as `fused` compiles it."""
+def generate(function, tensors, any_length=True) -> str:
+    """With `any_length`, for any size of the first dimension, as `fused` compiles it."""
     from torch._inductor.compile_fx import compile_fx
 
     mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), []
     for x in tensors:
-        sizes = [DimDynamic.STATIC if dim else DimDynamic.DYNAMIC for dim in range(x.ndim)]
-        shape = (TYPICAL_BLOCKS, *x.shape[1:]) if x.ndim else ()
+        sizes = [DimDynamic.STATIC if dim or not any_length else DimDynamic.DYNAMIC for dim in range(x.ndim)]
+        shape = (TYPICAL_BLOCKS, *x.shape[1:]) if x.ndim and any_length else x.shape
         meta = torch.empty(shape, dtype=x.dtype, device="meta")
         fakes.append(mode.from_tensor(meta, symbolic_context=StatelessSymbolicContext(dynamic_sizes=sizes)))
         fakes[-1].fake_device = torch.device("cuda", 0)
@@ -163,6 +164,7 @@ def _with_numpy(function):
 # The interpreter has none of CUDA's own mathematics.
 _NAMES = ("exp", "log", "sqrt", "pow", "hypot", "isnan", "isinf", "copysign")
 _LIBDEVICE = SimpleNamespace(**{name: _with_numpy(getattr(np, name)) for name in _NAMES})
+_LIBDEVICE.rsqrt = _with_numpy(lambda x: 1 / np.sqrt(x))
 
 
 def interpret(code, folder, tensors):

@@ -21,6 +21,7 @@ from eftdist.optim import RuleOptimizer, fusion
 from eftdist.optim.rules import RULES
 from eftdist.run.config.exchanges import EXCHANGES
 from tests.card import fake_card
+from tests.card.blocks import block_calls
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -95,7 +96,7 @@ def record_calls():
     fusion.own_compilation, fusion._any_length = recording, lambda argument: argument
     torch.manual_seed(0)
     run_everything()
-    return calls
+    return calls | block_calls()
 
 
 def difference(found, expected):
@@ -109,10 +110,12 @@ def compile_all(folder):
     calls = record_calls()
     fake_card.install(folder)
     for name, (function, tensors) in calls.items():
-        code = fake_card.generate(function, tensors)
+        code = fake_card.generate(function, tensors, any_length=not name.startswith("block"))
         (folder / f"{name}.txt").write_text(code)
         kernels = fake_card.kernels_in(code)
-        assert kernels and all(kernel.cubin(folder, each) for kernel in kernels for each in fake_card.ARCHITECTURES)
+        has_bf16 = any(x.dtype == torch.bfloat16 for x in tensors) or "muon" in name
+        cards = [each for each in fake_card.ARCHITECTURES if each >= fake_card.FIRST_WITH_BF16 or not has_bf16]
+        assert kernels and all(kernel.cubin(folder, each) for kernel in kernels for each in cards)
         print(f"{name:40} {len(kernels)} compiled", flush=True)
 
 
@@ -128,6 +131,8 @@ def interpret_all(folder):
         limits = [2**-7 if x.dtype == torch.bfloat16 else 1e-5 if x.is_floating_point() else 0 for x in expected]
         if name.startswith("update muon"):  # a card orthogonalizes in bf16, and this CPU in float32
             limits = [max(limit, 2e-4) for limit in limits]
+        if name.startswith("block") and name.endswith("bf16"):  # a fused kernel rounds less often than eager code
+            limits = [0.05] * len(limits)
         errors = [difference(x, y) for x, y in zip(found, expected, strict=True)]
         agrees = all(error <= limit for error, limit in zip(errors, limits, strict=True))
         wrong += [name] * (not agrees)
