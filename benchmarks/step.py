@@ -103,12 +103,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()))
     parser.add_argument("--model", default="llama-350m" if machine.gpus else "llama-60m")
     parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--seq-len", type=int, default=256)
+    parser.add_argument("--tokenizer", default="t5")
     parser.add_argument("--pack", action="store_true")
     parser.add_argument("--steps", type=int, default=40 if machine.gpus else 6)
     parser.add_argument("--smoke", action="store_true", help="a tiny model, not compiled, only to see that it runs")
     args, warmup = parser.parse_args(), 10 if machine.gpus else 1
-    flags = {name: getattr(args, name) for name in ("data", "model", "batch_size", "pack", "steps")} | {"eval_rows": 1}
-    flags |= {"model": SMALL, "tokenizer": "bytes"} if args.smoke else {"tokenizer": "t5"}
+    names = ("data", "model", "tokenizer", "seq_len", "batch_size", "pack", "steps")
+    flags = {name: getattr(args, name) for name in names} | {"eval_rows": 1}
+    if args.smoke:
+        flags |= {"model": SMALL, "tokenizer": "bytes"}
     job = job_of(parse(flags))
     rows = args.batch_size
     contenders: dict[str, Any] = {
@@ -120,8 +124,9 @@ def main() -> None:
         contenders |= {f"transformers, compiled ({mode})": (peer, (mode, rows)) for mode in modes}
         contenders["eftdist, compiled, onebit"] = (ours, (True, "onebit"))
     else:  # Smaller micro-batches stay in a CPU's caches.
-        contenders["transformers, eager, micro-batches of 4"] = (peer, (None, 4))
-        contenders["transformers, compiled, micro-batches of 4"] = (peer, ("default", 4))
+        few = max(1, 1024 // args.seq_len)
+        contenders[f"transformers, eager, micro-batches of {few}"] = (peer, (None, few))
+        contenders[f"transformers, compiled, micro-batches of {few}"] = (peer, ("default", few))
     contenders |= {"eftdist, eager": (ours, (False, "dense")), "eftdist, compiled": (ours, (True, "dense"))}
     contenders = {name: x for name, x in contenders.items() if not (args.smoke and "compiled" in name)}
     args.out.mkdir(parents=True, exist_ok=True)
@@ -137,7 +142,9 @@ def main() -> None:
         first, mfu = first or median, f"{median * flops / machine.peak_flops:.0%}" if machine.peak_flops else "–"
         spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
         table.append([name, f"{median:,.0f}", spread, f"{median / first:.2f}", mfu, show_bytes(memory)])
-    print(f"{args.model}, {rows} × 256 tokens, {job.settings.precision}, {machine.name}, torch {torch.__version__}")
+    print(
+        f"{args.model}, {rows} × {args.seq_len} tokens, {job.settings.precision}, {machine.name}, torch {torch.__version__}"
+    )
     show(args.out / "step.json", ["", "tokens/s", "spread", "against eager", "MFU", "peak memory"], table)
     torch.set_num_threads(machine.cores)
     updates(
