@@ -44,7 +44,7 @@ class Box:
     out: Path
 
 
-def _step(model: nn.Module, optimizer: Any, data: Any) -> None:
+def _step(model: nn.Module, optimizer: Any, data: tuple[torch.Tensor, torch.Tensor]) -> None:
     pixels, labels = images.with_noise(*data, images.BATCH_SIZE)
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(pixels), labels).backward()
