@@ -142,9 +142,8 @@ def main() -> None:
         first, mfu = first or median, f"{median * flops / machine.peak_flops:.0%}" if machine.peak_flops else "–"
         spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
         table.append([name, f"{median:,.0f}", spread, f"{median / first:.2f}", mfu, show_bytes(memory)])
-    print(
-        f"{args.model}, {rows} × {args.seq_len} tokens, {job.settings.precision}, {machine.name}, torch {torch.__version__}"
-    )
+    step = f"{args.model}, {rows} × {args.seq_len} tokens, {job.settings.precision}"
+    print(f"{step}, {machine.name}, torch {torch.__version__}")
     show(args.out / "step.json", ["", "tokens/s", "spread", "against eager", "MFU", "peak memory"], table)
     torch.set_num_threads(machine.cores)
     updates(

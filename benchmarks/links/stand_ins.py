@@ -52,7 +52,7 @@ class _NoWeights:
     def __init__(self, blocks: int) -> None:
         self.blocks, self.whole, self._signs = blocks, slice(0, blocks), torch.empty(0)
 
-    def encode(self, fragment: slice, width: int) -> tuple[Tensor, int]:
+    def encode(self, fragment: slice, width: int, by_halving: bool) -> tuple[Tensor, int]:
         if not len(self._signs):
             self._signs = torch.zeros(width, MESSAGE_BYTES, dtype=torch.uint8)
             self._signs[:, :SIGN_BYTES].random_()
