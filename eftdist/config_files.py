@@ -38,7 +38,7 @@ def _check_size(value: Any, budget: list[int], depth: int = 0) -> None:
     """Aliases can make a small file stand for a huge value."""
     budget[0] -= 1
     if budget[0] < 0 or depth > _MAX_DEPTH:
-        raise ValueError("it is nested too deeply, or holds too many values")
+        raise ValueError("the file is nested too deeply, or holds too many values")
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _check_size(item, budget, depth + 1)
 
@@ -49,7 +49,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
+            raise ValueError(f"the file is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
         is_json = path.suffix.lower() == ".json"
         mapping = json.loads(content, object_pairs_hook=_refuse_repeats) if is_json else yaml.load(content, _Loader)
         _check_size(mapping, [MAX_CONFIG_BYTES])

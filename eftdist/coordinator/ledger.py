@@ -45,7 +45,7 @@ class Ledger:
             if (version := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
                 raise storage.NewerFormat(f"{folder} has format {version}, from a newer eftdist. Upgrade to read it.")
             if self._database.execute("PRAGMA quick_check").fetchone()[0] != "ok":
-                raise sqlite3.DatabaseError("it fails SQLite's check")
+                raise sqlite3.DatabaseError("the ledger fails SQLite's check")
         except sqlite3.DatabaseError as error:
             raise BadInput(f"{folder / FILE} is damaged: {gist(error)}. Nodes refill an empty folder.") from error
         # A write-ahead log would need shared memory, which network file systems lack.

@@ -47,7 +47,9 @@ class Lineage:
         if exact:
             return exact[-1]
         steps = ", ".join(f"{each:,}" for each in sorted({each.step for each in kept}))
-        raise BadInput(f"the coordinator keeps no weights from step {step:,} or before. It has: {steps or 'none'}.")
+        raise BadInput(
+            f"the coordinator keeps no weights from step {step:,} or before. The kept steps are: {steps or 'none'}."
+        )
 
     def _began_a_stage(self, snapshot: Snapshot) -> bool:
         starts = {(record.parent, record.run.first_step) for record in self._records.values()}

@@ -74,7 +74,7 @@ class Project:
         if (before := self._find(name)) and before.name in (OWNER, EVERYONE):
             raise BadInput(f"`{before.name}` is the name of one of the coordinator's own invites. Choose another.")
         if before and not before.is_revoked:
-            raise BadInput(f"{before.name} has an invite already. To replace it, `eftdist revoke` it first.")
+            raise BadInput(f"{before.name} has an invite already. To replace that invite, run `eftdist revoke` first.")
         person = Person(name, new_secret(), "watcher" if watch_only else "member")
         if before:
             person = replace(person, name=before.name, is_anonymous=before.is_anonymous)

@@ -50,7 +50,7 @@ def cut_chats(name: str, findings: Findings, seq_len: int) -> str | None:
 def _refuse_cut_chats(name: str, findings: Findings, request: DataRequest) -> None:
     loss = cut_chats(name, findings, request.seq_len)
     if loss and not request.may_cut_chats:
-        raise BadInput(f"the default {loss} To cut them, give --seq-len yourself.")
+        raise BadInput(f"the default {loss} To allow the cut, give --seq-len yourself.")
 
 
 def _why_no_chats(name: str, findings: Findings, seq_len: int) -> str:

@@ -190,7 +190,9 @@ class TokenFolder:
     def load(self, start: WindowStart, epoch: int = 0) -> Window:
         windows = self.manifest.windows or []
         if start.number >= len(windows):
-            raise BadInput(f"{self.path} ends before the run's place in its data. Prepare it with more --steps.")
+            raise BadInput(
+                f"{self.path} ends before the run's place in its data. Prepare the folder with more --steps."
+            )
         stored = windows[start.number]
         first_document = first_token = 0
         if start.number:

@@ -164,7 +164,9 @@ def machine_when_idle(
         return machine
     deadline = began + values.get("time_limit", math.inf)
     if lending.when_idle and not lending.can_watch():
-        raise BadInput("--when-idle needs nvidia-smi to report a GPU's load, and it does not here. Use --hours.")
+        raise BadInput(
+            "--when-idle needs nvidia-smi to report a GPU's load, and nvidia-smi reports none here. Use --hours."
+        )
     if not lending.wait(reporter, lambda: time.monotonic() > deadline):
         raise Paused("the time limit came before this machine was free to train")
     return probe()

@@ -32,7 +32,9 @@ def _launched(values: dict[str, Any]) -> Placement:
     if values.get("nproc", local_ranks) != local_ranks:
         raise BadInput(f"--nproc is {values['nproc']}, but the launcher started {local_ranks} ranks on this node")
     if values.get("max_restarts"):
-        raise BadInput("under another launcher, restarting is up to it: use its --max-restarts, and our --resume")
+        raise BadInput(
+            "under another launcher, restarting is that launcher's job: use its --max-restarts, and our --resume"
+        )
     nodes, node = -(-world // local_ranks), int(env["RANK"]) // local_ranks
     return Placement(nodes, node, local_ranks, env["MASTER_ADDR"], int(env["MASTER_PORT"]), local_rank, world)
 

@@ -251,7 +251,7 @@ def _snapshot_near(owner: Invite, step: int, status: dict[str, Any]) -> Descript
         steps = ", ".join(f"{each:,}" for each in sorted({each["step"] for each in status["snapshots"]}))
         raise BadInput(
             f"--from-step {step:,} would go back to step {start.step:,}, since the coordinator keeps nothing nearer. "
-            f"Give one of the steps that it has: {steps}."
+            f"Give one of the kept steps: {steps}."
         )
     return start
 

@@ -46,10 +46,10 @@ def checked_settings(described: dict[str, Any]) -> Values:
     values = parse({name: value for name, value in described.items() if name in SHARED_SETTINGS}, "the run's settings")
     model = values.get("model")
     if not isinstance(model, dict) and model not in shipped("models.yaml"):
-        raise BadInput("the run's model is neither a preset nor a shape, so it is not taken")
+        raise BadInput("the run's model is neither a preset nor a shape, so this node refuses the run")
     for name, value in values.items():
         if isinstance(value, str) and name != "text_column" and not re.fullmatch(r"[\w .:-]+", value):
-            raise BadInput(f"the run's {flag(name)} looks like a path, so it is not taken")
+            raise BadInput(f"the run's {flag(name)} looks like a path, so this node refuses the run")
     return values | {"model": find_model(model)}
 
 
@@ -90,8 +90,8 @@ def _sources(
         use = "trains" if setting == "data" else "validates"
         times = f" {len(lacking)} times, in the run's order" if len(lacking) > 1 else ""
         raise BadInput(
-            f"the run {use} on {LOCAL_FILES}, which it does not send. Get a copy, and give {flag(setting)} PATH"
-            f"{times}. Or ask its owner for --share-data."
+            f"the run {use} on {LOCAL_FILES}, which the coordinator does not send. Get a copy, and give "
+            f"{flag(setting)} PATH{times}. Or ask the run's owner for --share-data."
         )
     found |= dict(zip(lacking, own, strict=False))
     return [found[index] for index in range(len(names))]

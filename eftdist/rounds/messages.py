@@ -41,10 +41,10 @@ class Message(NamedTuple):
     def parse(cls, payload: Tensor, turn: int, blocks: int) -> Self:
         """Reads a tensor of bytes without copying it. Raises ValueError for what is not this turn's message."""
         if len(payload) != message_bytes(blocks):
-            raise ValueError(f"it has {len(payload):,} bytes, not {message_bytes(blocks):,}")
+            raise ValueError(f"the message has {len(payload):,} bytes, not {message_bytes(blocks):,}")
         index, tokens, checksum, *status = _HEADER.unpack(payload[: _HEADER.size].numpy().tobytes())
         if index != turn:
-            raise ValueError(f"it is for turn {index:,}, not {turn:,}")
+            raise ValueError(f"the message is for turn {index:,}, not {turn:,}")
         return cls(turn, tokens, checksum, Status(*status), signs_in(payload, blocks))
 
 

@@ -70,7 +70,7 @@ class Screen:
         for node, payload in sorted(payloads.items()):
             try:
                 if isinstance(payload, int):
-                    raise ValueError(f"it has {payload:,} bytes, not {message_bytes(self._width):,}")
+                    raise ValueError(f"the message has {payload:,} bytes, not {message_bytes(self._width):,}")
                 messages[node] = Message.parse(payload, turn, self._width)
             except ValueError as error:
                 rejected[node] = str(error)

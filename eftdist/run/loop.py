@@ -219,7 +219,7 @@ class Trainer:
             return
         best = min(before.values())
         self.rank.reporter.warn(
-            f"the validation loss is {loss:.3f} at step {step:,}, and was as low as {best:.3f}. It was last good "
+            f"the validation loss is {loss:.3f} at step {step:,}, and was as low as {best:.3f}. The loss was last good "
             f"at step {good:,}, so the checkpoint nearest to that is kept, and --branch-from goes on from it."
         )
 
@@ -307,5 +307,5 @@ class Trainer:
         except OSError as error:
             raise Failure(
                 f"cannot write the model to {self.recorder.folder.model}: {error.strerror or gist(error)}. "
-                "Once there is room, --resume writes it."
+                "Once there is room, --resume writes the model."
             ) from error

@@ -118,7 +118,7 @@ def _checkpoint_to_load(job: Job, rank: Rank, keeper: int, is_member: bool) -> C
     if saved:
         reporter.note(f"Resuming after step {saved.step:,}.")
     elif job.start.weights_are_remote and not is_member:
-        raise BadInput(f"{s.out} has no weights yet. Get them from the project with `eftdist join`.")
+        raise BadInput(f"{s.out} has no weights yet. Get the weights from the project with `eftdist join`.")
     elif job.start.parent:
         saved = parent_checkpoint(job.start.parent, s, verifies=world.local_rank == 0)
         reporter.note(f"Branching from {saved.folder}, after step {saved.step:,}.")

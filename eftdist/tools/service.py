@@ -118,7 +118,7 @@ def install(command: str, arguments: list[str], invite_line: str | None, reporte
     reporter.note(f"Started {unit}. `journalctl --user -u {unit.stem} -f` shows what it says.")
     if trouble := _trouble_with("loginctl", "--no-ask-password", "enable-linger"):
         reporter.warn(
-            f"it runs only while you are logged in ({trouble}). To start it at boot, run "
+            f"the service runs only while you are logged in ({trouble}). To start the service at boot, run "
             "`sudo loginctl enable-linger $USER`."
         )
 

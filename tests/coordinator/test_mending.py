@@ -78,7 +78,7 @@ def test_going_back_much_further_than_was_asked_is_refused_and_a_folder_does_not
         homes.join(0).wait()
     assert [path.parent.name[0] for path in cli.folder.glob("home0/stages/*/checkpoints")] == ["3"]
     assert [path.parent.name[0] for path in cli.folder.glob("home0/stages/*/model")] == ["3"]
-    assert "Give one of the steps that it has: 0, 10" in owner(homes, "change --from-step 9 --steps 99", expect=2)
+    assert "Give one of the kept steps: 0, 10" in owner(homes, "change --from-step 9 --steps 99", expect=2)
 
 
 @pytest.mark.slow

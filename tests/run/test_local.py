@@ -77,7 +77,7 @@ def ruin_after_step_21():
 
 def test_when_validation_gets_far_worse_the_run_warns_and_keeps_the_last_good_checkpoint(cli):
     line = "pretrain --config micro.yaml --opt signum --schedule constant --steps 40 --eval-every 4 --save-every 2"
-    assert "It was last good at step 20" in cli(f"{line} --keep 2 --out run", before=ruin_after_step_21)
+    assert "The loss was last good at step 20" in cli(f"{line} --keep 2 --out run", before=ruin_after_step_21)
     assert [path.name[-2:] for path in sorted((cli.folder / "run/checkpoints").iterdir())] == ["20", "38", "40"]
 
 

@@ -96,10 +96,10 @@ class DataPosition:
         try:
             position = msgspec.convert(value, cls)
             if not 0 < len(position.weights) <= len(position.sources):
-                raise ValueError("it has more weights than sources")
+                raise ValueError("there are more weights than sources")
             for source in position.sources:
                 if source.landmark.first_row > source.taken or not source.seeds or source.seeds[0][0]:
-                    raise ValueError("its counts do not add up")
+                    raise ValueError("the counts of rows do not add up")
         except (msgspec.ValidationError, ValueError) as error:
             raise BadInput(f"the position in the data is damaged: {gist(error)}") from error
         return position

@@ -50,7 +50,7 @@ class FlatOptimizer:
 
     def load_state(self, state: list[dict[str, Tensor]]) -> None:
         if len(state) != len(self._params):
-            raise ValueError(f"it has the state of {len(state)} tensors, not {len(self._params)}")
+            raise ValueError(f"the checkpoint has the state of {len(state)} tensors, not {len(self._params)}")
         for piece in self._pieces:
             self._optimizer.state[piece]["step"] = int(state[0]["step"])
         for name in state[0].keys() - {"step"}:

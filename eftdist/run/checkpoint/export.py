@@ -58,8 +58,8 @@ def export(path: Path, out: Path, reporter: Reporter) -> Path:
     _add_card(source, draft)
     if not converts_to_gguf(draft):
         reporter.warn(
-            "llama.cpp's converter does not know this model's tokenizer, so it will not convert for llama.cpp or "
-            f"Ollama. transformers reads it. A model that is trained with --tokenizer {GPT2} converts."
+            "llama.cpp's converter does not know this model's tokenizer, so the model will not convert for llama.cpp "
+            f"or Ollama. transformers reads the model. A model that is trained with --tokenizer {GPT2} converts."
         )
     draft.replace(out.absolute())
     return source

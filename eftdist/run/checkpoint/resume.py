@@ -65,7 +65,7 @@ class Checkpoint:
             expected[node] = int(inner["layout"][1]) if "layout" in inner else self.ranks
         whole = {node: ranks for node, ranks in by_node.items() if len(ranks) == expected[node]}
         if by_node and not whole:
-            raise ValueError("it lacks some rank's file of every node")
+            raise ValueError("the checkpoint lacks some rank's file of every node")
         return replace(self, shards=whole.get(preferred) or next(iter(whole.values()), []))
 
 
@@ -246,7 +246,7 @@ def find_checkpoint(wanted: Wanted, world: World, reporter: Reporter) -> Checkpo
     elif any(world.gather(wanted.folder.has_saved())):
         raise BadInput(
             f"the run in {wanted.folder.path} has saved before, but {wanted.folder.checkpoints} holds no checkpoint. "
-            "Put them back, or choose another --out to start again."
+            "Put the checkpoints back, or choose another --out to start again."
         )
     if world.rank == wanted.keeper:
         _tidy(wanted.folder.checkpoints, 0)

@@ -166,7 +166,7 @@ class ShardedEngine(Engine):
     def load(self, saved: Checkpoint) -> None:
         shards = [split_outer_state(tensors)[0] for tensors in saved.of_one_node().rank_files()]
         if not shards and not saved.has_gaps:
-            raise ValueError("it has no rank's file on this node")
+            raise ValueError("the checkpoint has no rank's file on this node")
         if saved.converts:
             convert_shards(self._state, self.optimizer.counts, shards)
         elif shards:

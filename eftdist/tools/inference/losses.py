@@ -59,7 +59,7 @@ def _warn_of_training_data(scored: ValidationSet, is_named: bool, folder: Path, 
         trained = {Path(entry["path"]).resolve() for entry in run.files() if entry["role"] == "train"}
         for choice in local_choices(scored.name, None, validates=True):
             if choice.role == "validation" and Path(choice.file.name).resolve() in trained:
-                reporter.warn(f"the run trained on {choice.file.name}, so it may score too well")
+                reporter.warn(f"the run trained on {choice.file.name}, so the loss on that file may be too low")
                 break
 
 

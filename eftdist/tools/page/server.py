@@ -107,7 +107,9 @@ def _keep_looking(board: Board, token: LinkToken, stop: threading.Event, failure
     try:
         while not stop.wait(LOOK_SECONDS):
             if token.is_withdrawn():
-                raise BadInput(f"its token, {token.path}, is gone. The same command serves it under a new link")
+                raise BadInput(
+                    f"the page's token, {token.path}, is gone. The same command serves the page under a new link"
+                )
             try:
                 board.look()
             except (NotYet, OSError) as error:
