@@ -39,7 +39,7 @@ class Reference:
         if name == "adamw":
             self.v = self.beta2 * self.v + (1 - self.beta2) * g**2
         elif name == "rowadam":
-            squares = np.concatenate([np.full(len(x), np.sum(x**2) / 128) for x in blocks_of(g.ravel(), self.sizes)])
+            squares = np.concatenate([np.full(len(x), np.mean(x**2)) for x in blocks_of(g.ravel(), self.sizes)])
             self.v = self.beta2 * self.v + (1 - self.beta2) * squares.reshape(g.shape)
         else:
             self.v = self.beta2 * self.v + (1 - self.beta2) * (g - self.m) ** 2 + self.eps

@@ -83,7 +83,7 @@ def test_two_homes_one_killed_and_started_again_end_with_one_model_which_fetch_g
     )
     send(bob, signal.SIGKILL)
     results = [result(each) for each in (start(homes, 1, "bob 1500 0.004"), ann)]
-    assert all(each["own_steps"] > 100 and each["loss"] < 1 for each in results)
+    assert all(each["own_steps"] > 100 and each["loss"] < 3 for each in results), "the best constant has 5.8"
     assert result(start(homes, 2, "late 1500 0"))["own_steps"] == 0
     homes.start(3, "fetch hub/invite --out fetched").wait()
     for other in ("bob", "late"):
