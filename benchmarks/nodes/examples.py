@@ -23,7 +23,7 @@ from eftdist import processes
 from eftdist.exchange import LocalSteps
 
 STEPS = {"images": 2000, "trainer": 1000, "sft_lora": 80}
-SHORTER, REPEATS = 0.6, 2
+SHORTER = 0.6
 STEP_SECONDS = (0.01, 0.03)
 
 
@@ -92,6 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", required=True, type=Path, help="finished runs in it are not repeated")
     parser.add_argument("--examples", nargs="*", default=list(STEPS), choices=list(STEPS))
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--smoke", action="store_true", help="one short trial of everything, only to see that it runs")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -100,7 +101,8 @@ def main() -> None:
         steps = 100 if args.smoke else STEPS[name]
         losses: Values = {}
         for nodes, share in ((1, SHORTER), (1, 1.0), (2, 1.0)):
-            folders = [args.out / f"{name}-{nodes}-{share}-{repeat}" for repeat in range(1 if args.smoke else REPEATS)]
+            repeats = range(1 if args.smoke else args.repeats)
+            folders = [args.out / f"{name}-{nodes}-{share}-{repeat}" for repeat in repeats]
             losses[f"{nodes}-{share}"] = [final_loss(name, nodes, round(share * steps), out) for out in folders]
         shorter, one, two = map(mean, losses.values())
         gain = 2 * cost_on_line(two, (SHORTER, shorter), (1.0, one))
