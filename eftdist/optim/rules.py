@@ -18,7 +18,6 @@ from torch import Tensor
 
 from eftdist.optim.fusion import has_bf16
 
-_BITS_OF_ROOT_HALF = 0x3F3504F3  # of √½ as a float32
 Outputs = tuple[Tensor, ...]
 
 
@@ -152,26 +151,6 @@ def saturate(x: Tensor) -> Tensor:
     return x.clamp(-largest, largest)
 
 
-def _log_by_series(x: Tensor) -> Tensor:
-    """The logarithm of positive float32 values, from their exponent bits and the series of 2·atanh."""
-    is_denormal = x < 2.0**-126
-    bits = torch.where(is_denormal, x * 2.0**24, x).view(torch.int32)
-    exponent = (bits - _BITS_OF_ROOT_HALF) >> 23
-    mantissa = (bits - (exponent << 23)).view(torch.float32)  # from √½ to √2
-    z = (mantissa - 1) / (mantissa + 1)
-    square = z * z
-    series = z * (2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7 + square * (2 / 9)))))
-    log = (exponent.float() - 24.0 * is_denormal) * math.log(2) + series
-    return torch.where(x < math.inf, log, x)
-
-
-def _log(x: Tensor) -> Tensor:
-    """In a CPU's fused kernel, the library's logarithm would take longer than all the rest of an update."""
-    if torch.compiler.is_compiling() and x.device.type == "cpu" and x.dtype == torch.float32:
-        return _log_by_series(x)
-    return x.log()
-
-
 def force(x: Tensor, h: Hyper) -> Tensor:
     """F(x) = sign(x)·(c1·|x|^p2 + c2·|x|^(2−p1)). Both powers share one logarithm, which halves their cost."""
     terms = [(c, p) for c, p in ((h.c1, h.p2), (h.c2, 2 - h.p1)) if c]
@@ -179,7 +158,7 @@ def force(x: Tensor, h: Hyper) -> Tensor:
         return x.sign() * (h.c1 + h.c2)
     # The logarithm of 0 is slow, and sign(x) zeroes those elements anyway.
     sign = x.sign()
-    log = _log(x.abs() + (1 - sign.abs()))
+    log = (x.abs() + (1 - sign.abs())).log()
     first, *second = [c * (p * log).exp() if p else c for c, p in terms]
     return saturate(sign * (first + second[0] if second else first))
 

@@ -190,8 +190,3 @@ def test_fused_update_matches_eager_and_compiles_once():
         results.append(result)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
     assert counters["stats"]["unique_graphs"] == graphs + 1
-
-
-def test_the_fused_logarithm_is_as_exact_as_float32_allows_from_the_least_denormal_to_infinity():
-    x = torch.cat([torch.logspace(-44.8, 38.5, 20_001), torch.linspace(0.5, 2, 20_001), torch.tensor([np.inf, np.nan])])
-    torch.testing.assert_close(rules._log_by_series(x).double(), x.double().log(), rtol=3e-7, atol=0, equal_nan=True)
