@@ -255,7 +255,9 @@ class Hub:
                     self._note_disk_trouble(error)
                     await asyncio.sleep(_TICK_SECONDS)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(event.wait(), _TICK_SECONDS)
+                # Python 3.11's wait_for would swallow a cancellation that comes together with the event.
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await event.wait()
 
     def late(self) -> list[int]:
         """Returns the nodes whose message the open turn still lacks."""
