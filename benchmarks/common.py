@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import socket
 from collections.abc import Callable, Iterator
 from itertools import islice, pairwise
 from multiprocessing.connection import wait
@@ -104,6 +105,11 @@ def run_all(runs: dict[Path, Values], at_once: int = 1) -> list[dict[str, Any]]:
         if process.exitcode not in (Exit.DONE, Exit.DIVERGED):
             raise SystemExit(last_words(log))
     return [RunFolder(out).summary() for out in runs]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def run_name(variant: Values) -> str:

@@ -6,7 +6,6 @@ import json
 import math
 import random
 import shutil
-import socket
 import sys
 import threading
 import time
@@ -18,7 +17,7 @@ from statistics import mean, median, stdev
 import psutil
 from playwright.sync_api import sync_playwright
 
-from benchmarks.common import SMALL, show
+from benchmarks.common import SMALL, free_port, show
 from eftdist import processes
 from eftdist.cli.main import run
 from eftdist.run.checkpoint.run_folder import RunFolder
@@ -46,11 +45,6 @@ def command(log: Path, arguments: list[object], ready: str) -> Iterator[psutil.P
     finally:
         process.kill()
         process.join()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

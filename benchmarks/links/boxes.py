@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Self
 
-from benchmarks.common import Values
+from benchmarks.common import Values, free_port
 from eftdist import processes
 from eftdist.coordinator.command import coordinate
 from eftdist.reporter import Reporter
@@ -107,11 +107,6 @@ def _coordinate(namespace: str | None, core: int | None, folder: Path, address: 
     coordinate(folder, address, port, None, _Log(folder.with_suffix(".log")))
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 class Hub:
     """A coordinator in a process of its own. Without a `link` it is on loopback."""
 
@@ -121,7 +116,7 @@ class Hub:
         self.folder, self._core = folder, core
         self._namespace = link.namespace(node) if link else None
         self._address = link.address(node) if link else "127.0.0.1"
-        self._port = None if link else _free_port()  # the host's usual port may be taken
+        self._port = None if link else free_port()  # the host's usual port may be taken
         self._visitor = ThreadPoolExecutor(1, initializer=partial(move_in, self._namespace, None))
 
     def start(self) -> None:
