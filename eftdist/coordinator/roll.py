@@ -74,6 +74,8 @@ class Roll:
         self._enough_since: float | None = None
         self._progress_at = 0.0
         self._failures: dict[int, list[int]] = defaultdict(list)  # by node, the turns in which it was rejected
+        # By session. A dropped node's connection may close before it has heard why, and then the node calls again.
+        self._dismissals: dict[str, p.Refused] = {}
 
     def in_state(self, *states: State) -> list[Member]:
         return [member for _, member in sorted(self.members.items()) if member.state in states]
@@ -96,6 +98,8 @@ class Roll:
         return max(taken, default=-1) + 1
 
     def refusal(self, hello: p.Hello, name: str) -> p.Refused | None:
+        if hello.session in self._dismissals:
+            return self._dismissals[hello.session]
         before = self.members.get(-1 if hello.node is None else hello.node)
         before = before if before and before.name == name else None
         if before and before.hello.session != hello.session and before.closed_at is None:
@@ -314,13 +318,12 @@ class Roll:
                 failures.append(turn)
             if len(failures) >= MOST_FAILURES:
                 failures.clear()
-                member.tell(
-                    p.Refused(
-                        f"the coordinator dropped this node, node {node}, after its messages were rejected "
-                        f"{MOST_FAILURES} times; the last because {why}. Its GPU or memory may be faulty: "
-                        "`eftdist doctor` checks them"
-                    )
+                dismissal = self._dismissals[member.hello.session] = p.Refused(
+                    f"the coordinator dropped this node, node {node}, after its messages were rejected "
+                    f"{MOST_FAILURES} times; the last because {why}. Its GPU or memory may be faulty: "
+                    "`eftdist doctor` checks them"
                 )
+                member.tell(dismissal)
                 self.drop(member, "dropped for failing again and again")
             elif why == WEIGHTS_DIFFER:
                 self._send_to_catch_up(member, p.CatchUp(f"this node's message was dropped: {why}"))

@@ -219,6 +219,18 @@ def test_a_node_is_dropped_for_failing_often_and_not_for_failing_now_and_then(ap
     assert any("node 1" in getattr(each, "why", "") for each in run.told[1]) == is_dropped
 
 
+def test_a_dropped_node_that_calls_again_is_told_why_until_it_is_restarted():
+    run = Run(2, 1)
+    run.come(0)
+    run.come(1, session="faulty")
+    for _ in range(3):
+        run.decide(rejected={1: "it is odd"})
+        run.decide(5)
+    [refusal] = run.come(1, turn=run.roll.progress.turn, session="faulty", is_training=True)
+    assert "it is odd" in refusal.why and not refusal.may_pass and run.training == [0]
+    assert run.come(1, session="restarted") == [p.CatchUp()]
+
+
 def test_a_node_with_other_shared_weights_is_sent_to_get_the_right_ones():
     run = started(2, 1)
     run.decide(rejected={1: WEIGHTS_DIFFER})
