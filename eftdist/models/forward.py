@@ -15,7 +15,9 @@ from eftdist.models.batch import MicroBatch
 from eftdist.optim import fusion
 from eftdist.optim.fusion import fused, own_compilation
 
-HEAD_CHUNK = {"cpu": 512, "cuda": 4096}  # tokens whose logits exist at once
+HEAD_CHUNK = {"cpu": 1024, "cuda": 4096}  # tokens whose logits exist at once
+_CPU_VOCABULARY_SLICE = 4096
+WIDEST_BY_PRODUCTS = 2048  # tokens in a row. Attention by products keeps its weights, which grow as the square of that
 
 
 def reference_loss(model: nn.Module, batch: MicroBatch) -> Tensor:
@@ -96,9 +98,26 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat((-second, first), dim=-1) * sin
 
 
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """On a CPU with bf16, this takes under half the time of torch's fused kernel. The queries go in up to four parts,
+    and each part leaves out the keys after its own."""
+    width, group = q.shape[2], q.shape[1] // k.shape[1]
+    q, k, v = (q * q.shape[3] ** -0.5).contiguous(), k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    if mask is None:
+        mask = q.new_full((width, width), -torch.inf).triu(1)
+    parts, size = [], max(128, -(-width // 4))
+    for start in range(0, width, size):
+        stop = start + size
+        scores = q[:, :, start:stop] @ k[:, :, :stop].mT + mask[..., start:stop, :stop].to(q.dtype)
+        parts.append(scores.softmax(-1) @ v[:, :, :stop])
+    return torch.cat(parts, dim=2)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """Each is [rows, heads, width, head]. No mask means plain causal attention."""
     group = q.shape[1] // k.shape[1]
+    if _on_cpu(q) and fusion.CPU_HAS_BF16 and q.dtype == torch.bfloat16 and q.shape[2] <= WIDEST_BY_PRODUCTS:
+        return _attend_by_products(q, k, v, mask)
     if _on_cpu(q):  # where torch's backward is very slow in bf16
         q, k, v = q.float(), k.float(), v.float()
     # On a GPU only flash attention shares keys between queries, and it takes neither float32 nor a mask. Given
@@ -176,12 +195,22 @@ def _loss_and_slope(logits: Tensor, targets: Tensor) -> Tensor:
     picked = wide.gather(1, targets[:, None]) - top
     total = wide.sub_(top).exp_().sum(1, keepdim=True)
     wide.div_(total)
-    if torch.compiler.is_compiling():  # a mask fuses into the kernel, where a scatter would split it
-        wide.sub_((torch.arange(wide.shape[1], dtype=torch.int32, device=wide.device) == targets[:, None].int()).byte())
-    else:
-        wide.scatter_add_(1, targets[:, None], torch.full_like(total, -1))
+    # A mask fuses into the kernel, where a scatter would split it.
+    wide.sub_((torch.arange(wide.shape[1], dtype=torch.int32, device=wide.device) == targets[:, None].int()).byte())
     logits.copy_(wide)
     return (total.log() - picked).sum()
+
+
+def _loss_and_slope_by_softmax(logits: Tensor, targets: Tensor) -> Tensor:
+    """Does the same without compiling, and with no copy. On a CPU it is also faster than the compiled kernel."""
+    places = torch.arange(len(targets), device=targets.device), targets  # gather and scatter would widen all the logits
+    below_top = logits.amax(1).float() - logits[places].float()
+    softmax = torch.softmax(logits, 1, out=logits)
+    loss = below_top - softmax.amax(1).float().log()  # the target's own probability may underflow
+    # A row's slope sums to zero. In bf16, p − 1 would lose all its digits where the model is sure.
+    softmax[places] = softmax.new_zeros(())
+    softmax[places] = -softmax.sum(1)
+    return loss.sum()
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -204,7 +233,10 @@ class _HeadLoss(torch.autograd.Function):
                 if x.dtype == torch.float32:
                     ctx.grads[1].addmm_(logits.T, x[part], beta=1 if start else 0)
                 else:
-                    ctx.grads[1].add_(logits.T @ x[part])
+                    # A CPU widens a whole operand before it adds, so the vocabulary goes in slices that fit its cache.
+                    rows = _CPU_VOCABULARY_SLICE if _on_cpu(x) else len(weight)
+                    for total, slopes in zip(ctx.grads[1].split(rows), logits.split(rows, dim=1), strict=True):
+                        total.add_(slopes.T @ x[part])
         return loss
 
     @staticmethod
@@ -219,7 +251,8 @@ class FastLoss:
     def __init__(self, model: Any, *, compiled: bool, recompute: bool, cuda_graphs: bool = False) -> None:
         self._model, self._recompute = model, recompute
         self._windows = [_window(layer.self_attn) for layer in model.model.layers]
-        self._kernel = fused(_loss_and_slope) if compiled else _loss_and_slope
+        is_fused = compiled and not _on_cpu(model.lm_head.weight)
+        self._kernel = fused(_loss_and_slope) if is_fused else _loss_and_slope_by_softmax
         # One compilation serves every block, and leaves backward free to send a block's gradients as it finishes.
         self._block = _compiled(_block) if compiled else _block
         # Replaying all the blocks as one graph saves their launches, but yields their gradients all at once.

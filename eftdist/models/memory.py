@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from eftdist.models.forward import HEAD_CHUNK
+from eftdist.models.forward import HEAD_CHUNK, WIDEST_BY_PRODUCTS
 from eftdist.models.shapes import FAST
 
 # The C library's heap keeps the holes that a pass's temporaries leave between the tensors that it saves. A GPU's
 # allocator has them too, and the plan leaves room for those.
 _HEAP_GROWTH = {"cpu": 1.6, "cuda": 1.0}
-_EAGER_LOGITS = {"cpu": 8, "cuda": 4}  # bytes of float32 copies that the uncompiled loss makes of each logit
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ def activation_bytes(model: Any, matrices: list[Any], seq_len: int, each: Pass) 
     weights, known = sum(matrix.numel() for matrix in matrices) / layers, config.model_type in FAST
     if known:
         a_token = _kept_by_a_block(model, width, each.compiled and each.fast)
+        if widened and seq_len <= WIDEST_BY_PRODUCTS:  # a CPU with bf16 keeps the attention's weights
+            a_token += config.num_attention_heads * seq_len * each.weight_bytes
     else:
         a_token = _kept_by_any_block(model, matrices, seq_len, width)
     block = tokens * a_token + weights * widened
@@ -60,12 +61,8 @@ def activation_bytes(model: Any, matrices: list[Any], seq_len: int, each: Pass) 
     kept = layers * (tokens * config.hidden_size * width if each.recompute else block)
     backward = (1 + each.recompute) * block + weights * width
     masks = 2 * tokens * seq_len * width  # of sliding windows and of documents
-    if each.fast and known:
-        logits = min(tokens, HEAD_CHUNK[each.device_type]) * (
-            width if each.compiled else width + _EAGER_LOGITS[each.device_type]
-        )
-    else:
-        logits = tokens * 16  # all at once, with their softmax and both gradients
+    # transformers makes all the logits at once, with their softmax and both gradients.
+    logits = min(tokens, HEAD_CHUNK[each.device_type]) * width if each.fast and known else tokens * 16
     tables = table * (4 + each.weight_bytes + widened)  # the head's gradient in float32, and the embedding's
     head = logits * config.vocab_size + tables
     if each.device_type == "cuda" and each.fast and known:

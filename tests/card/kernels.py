@@ -15,8 +15,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from eftdist.exchange import LocalSteps, ShardedOptimizer
-from eftdist.models.batch import MicroBatch
-from eftdist.models.spec import model_spec
+from eftdist.models import forward
 from eftdist.optim import RuleOptimizer, fusion
 from eftdist.optim.rules import RULES
 from eftdist.run.config.exchanges import EXCHANGES
@@ -48,12 +47,7 @@ def run_everything():
                 if not kind.refusal(rule, rule.hyper()):
                     step_thrice(make, dtype)
         step_thrice(lambda params: RuleOptimizer(params, "eftom", 0.01, fused=True), dtype)
-
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    spec = model_spec(shape, 384, 8)
-    loss_of = spec.loss(spec.build(torch.float32, torch.device("cpu"), 0), compiled=True, recompute=False)
-    with torch.no_grad():
-        loss_of(MicroBatch(torch.randint(384, (1, 8)), torch.arange(7)))
+        fusion.fused(forward._loss_and_slope)(torch.randn(7, 384).to(dtype), torch.randint(384, (7,)))
 
 
 def copies(leaves):
@@ -87,8 +81,6 @@ def record_calls():
     def recording(function, mode=None):
         def call(*arguments):
             note(function, arguments)
-            if function.__name__ == "_loss_and_slope":  # a CPU widens the logits, and a card does not
-                note(function, (arguments[0].bfloat16(), *arguments[1:]))
             return function(*arguments)
 
         return call

@@ -41,7 +41,7 @@ def whole_graphs(record):
 def test_a_block_compiles_once_and_whole(card_arithmetic, monkeypatch, dtype, buffer, option):
     products, grads = [], []
     monkeypatch.setattr(torch, "compile", whole_graphs(products.append))
-    monkeypatch.setattr(forward, "fused", lambda function: function)
+    monkeypatch.setattr(forward, "fused", lambda function: forward._loss_and_slope_by_softmax)
     for options in ({"compiled": False}, {"compiled": True} | ({option: True} if option else {})):
         model = SPEC.build(dtype, CPU, 0)
         flat, loss_of = Flat([list(model.parameters())], buffer), SPEC.loss(model, **{"recompute": False} | options)

@@ -70,7 +70,9 @@ def test_fast_loss_in_bf16():
 def test_a_cpu_with_bf16_multiplies_in_bf16(bf16_cpu, monkeypatch, variant):
     operands, linear = set(), torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *more: operands.add(x.dtype) or linear(x, *more))
+    monkeypatch.setattr(forward, "_CPU_VOCABULARY_SLICE", 50)
     compare(variant, [12, 7], torch.bfloat16, 5e-3)
+    compare(variant, [12, 7], torch.bfloat16, 5e-3, starts=[4, 9, 15])
     assert operands == {torch.bfloat16}
 
 
@@ -99,3 +101,25 @@ def test_fast_loss_on_a_card(options):
 @pytest.mark.parametrize(("name", "millions"), [("llama-9m", 9), ("llama-60m", 58), ("llama-1b", 1340)])
 def test_presets_have_their_sizes(name, millions):
     assert round(model_spec(name, 32128, 256).parameters / 1e6) == millions
+
+
+@pytest.mark.parametrize("width", [5, 300, 700])
+@pytest.mark.parametrize("window", [None, 150])
+def test_attention_by_products_is_torchs_attention(width, window):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, heads, width, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2))
+    mask = forward._mask(MicroBatch(torch.zeros(2, width), None), window, torch.float64)
+    ours = forward._attend_by_products(q, k, v, mask)
+    theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.square().sum(), (q, k, v))) for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("kernel", [forward._loss_and_slope, forward._loss_and_slope_by_softmax])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 2e-2)])
+def test_the_loss_and_its_slope_hold_where_the_model_is_sure_and_where_it_is_far_off(kernel, dtype, tolerance):
+    logits, targets = torch.tensor([[8.0, 0, 0], [200, 0, -1], [1, 2, 3]]), torch.tensor([0, 2, 1])
+    exact = logits.double().requires_grad_()
+    loss = torch.nn.functional.cross_entropy(exact, targets, reduction="sum")
+    slopes = logits.to(dtype, copy=True)
+    assert kernel(slopes, targets).item() == pytest.approx(loss.item(), abs=tolerance)
+    torch.testing.assert_close(slopes.double(), torch.autograd.grad(loss, exact)[0], rtol=tolerance, atol=1e-30)

@@ -11,6 +11,7 @@ from eftdist.launcher.world import World
 from eftdist.models.batch import Batch, MicroBatch
 from eftdist.parallel.base import Cost
 from eftdist.parallel.groups import Meter
+from eftdist.processes import keep_freed_memory
 from eftdist.rounds.weights import LocalWeights
 from eftdist.run.checkpoint.resume import Checkpoint
 from eftdist.run.config.settings import Settings
@@ -78,6 +79,8 @@ class Engine(ABC):
         """Under `local`, `node_group` is the process group of this node, and only its ranks reduce."""
         self._model, self._settings, self._world, self._node_group = model, plan.settings, world, node_group
         self.device = model.device
+        if self.device.type == "cpu":
+            keep_freed_memory(2**25)
         self.meter = Meter()
         self.update_timer = Meter()  # times the optimizer's update, as `meter` times waits
 
