@@ -48,7 +48,8 @@ def simulate(method: str, nodes: int, values: Values) -> float:
     """Trains one run and returns its validation loss. `values` are settings of `eftdist pretrain`."""
     values = dict(values)
     outer = {name: values.pop(name) for name in ("sync_every", "outer_lr", "outer_beta") if name in values}
-    replicas = Replicas(job_of(parse(values)), nodes)
+    job = job_of(parse(values))
+    replicas = Replicas(job, [job.settings.batch_size // nodes] * nodes)
     exchange = None if method == ONE_BOX else METHODS[method](replicas, **outer)
     for step in range(1, replicas.settings.steps + 1):
         replicas.step(step)

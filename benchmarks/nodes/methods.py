@@ -15,7 +15,7 @@ from benchmarks.nodes.replicas import Replicas
 from eftdist.coordinator.relay import MOST_NODES_FORWARDED, compress_mean
 from eftdist.parallel.codec import BLOCK, MESSAGE_BYTES, PACKED_BYTES, decode_sum, encode, encode_by_halving
 from eftdist.rounds.arithmetic import step_shared
-from eftdist.rounds.schedule import FRAGMENTS, Schedule, cut_into_fragments
+from eftdist.rounds.schedule import FRAGMENTS, HIDDEN_TURNS, Schedule, cut_into_fragments, cycle_of_turns
 
 
 class Method(ABC):
@@ -53,13 +53,15 @@ class Local(Method):
 
     def __init__(self, replicas: Replicas, sync_every: int, outer_lr: float, outer_beta: float) -> None:
         super().__init__(replicas, sync_every, outer_lr, outer_beta)
-        self._schedule = Schedule.even(len(self.fragments), sync_every)
+        cycle = cycle_of_turns(self.fragments, replicas.vocabulary, HIDDEN_TURNS)
+        self._schedule = Schedule.even(len(self.fragments), sync_every, cycle)
+        self._shares = [rows / sum(replicas.rows) for rows in replicas.rows]
         self._residual = torch.zeros_like(self.shared)
         self._under_way: list[_Turn] = []
         self._applied = 0
 
     def _send(self, turn: int) -> _Turn:
-        index, nodes = turn % len(self.fragments), len(self.weights)
+        index, nodes = self._schedule.rotation.fragment(turn), len(self.weights)
         blocks = self.fragments[index]
         drift, real = self.weights[:, blocks] - self.shared[blocks], self.real[blocks]
         messages = encode(drift.view(-1, BLOCK), real.repeat(nodes))
@@ -67,9 +69,9 @@ class Local(Method):
             messages = encode_by_halving(drift.view(-1, BLOCK))
         sent = decode_sum([messages], real.repeat(nodes)).view_as(drift)
         if nodes <= MOST_NODES_FORWARDED:
-            return _Turn(blocks, sent, sent.mean(0))
+            return _Turn(blocks, sent, (sent * torch.tensor(self._shares)[:, None, None]).sum(0))
         by_node = list(messages.view(nodes, -1, MESSAGE_BYTES).numpy())
-        parts = compress_mean(by_node, [1 / nodes] * nodes, self._residual[blocks].numpy(), real.numpy())
+        parts = compress_mean(by_node, self._shares, self._residual[blocks].numpy(), real.numpy())
         return _Turn(blocks, sent, decode_sum(list(torch.from_numpy(parts)), real))
 
     def sync(self, step: int) -> None:
@@ -77,9 +79,10 @@ class Local(Method):
         due = int(schedule.total_turns(step)) if final else schedule.turns_begun(step)
         while True:
             next_to_send = self._applied + len(self._under_way)
-            if next_to_send < min(due, self._applied + len(self.fragments)):
+            is_due = next_to_send < due
+            if is_due and schedule.rotation.turn_before(next_to_send) < self._applied:
                 self._under_way.append(self._send(next_to_send))
-            elif self._under_way and (final or schedule.step_of(self._applied) < schedule.step_of(due - 1)):
+            elif self._under_way and (final or is_due or schedule.step_of(self._applied) < schedule.step_of(due - 1)):
                 turn = self._under_way.pop(0)
                 if schedule.takes_plain_mean(self._applied, self.steps):
                     self.lr, self.beta = 1.0, 0.0

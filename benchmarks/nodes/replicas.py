@@ -4,29 +4,27 @@ The model, the rows of each step and the update rules are eftdist's own. Only th
 which makes a run of a tiny model many times cheaper. tests/benchmarks/test_nodes.py compares it with real ranks.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from eftdist.data.rows import RowBatch
 from eftdist.optim.rules import Hyper, Rule
 from eftdist.optim.update import Step, scalar, update
 from eftdist.parallel.codec import BLOCK
 from eftdist.parallel.flat import Flat
+from eftdist.parallel.split import Split
+from eftdist.reporter import Reporter
+from eftdist.run.assembly import vocabulary_blocks
+from eftdist.run.batches import Batcher, summed_loss
 from eftdist.run.config.schedule import LrSchedule
 from eftdist.run.engines.sharded import parameter_groups
 from eftdist.run.job import Job
 
 MICRO_BATCH = 8  # rows
-_CPU, _IGNORED = torch.device("cpu"), -100
-
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-_compiled_losses: dict[str, Loss] = {}
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -41,41 +39,22 @@ class Group:
     state: list[Tensor]
 
 
-def _ids_and_targets(rows: RowBatch) -> tuple[Tensor, Tensor]:
-    ids, has_target = torch.from_numpy(rows.ids), torch.from_numpy(rows.predicted).roll(-1, 1)
-    return ids, torch.where(has_target, ids.roll(-1, 1), _IGNORED)
-
-
-def _loss_of_flat_weights(model: Any, flat: Flat) -> Loss:
-    names = {param: name for name, param in model.named_parameters()}
-    shapes = {names[param]: param.shape for param in flat.params}
-    sizes = [(stop - start) * BLOCK for start, stop in pairwise(flat.starts)]
-
-    def summed_loss(weights: Tensor, ids: Tensor, targets: Tensor) -> Tensor:
-        parts = zip(shapes.items(), weights.flatten().split(sizes), strict=True)
-        params = {name: part[: shape.numel()].view(shape) for (name, shape), part in parts}
-        logits = torch.func.functional_call(model, params, kwargs={"input_ids": ids, "use_cache": False}).logits
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=_IGNORED, reduction="sum")
-
-    return summed_loss
-
-
 class Replicas:
-    """`weights` is [nodes, blocks, 128], laid out as in a real run."""
+    """`weights` is [nodes, blocks, 128] in float32, laid out as in a real run. The nodes take turns in one model."""
 
-    def __init__(self, job: Job, nodes: int, micro_batch: int = MICRO_BATCH) -> None:
-        """Every micro-batch has as many rows, so that one compilation serves every run."""
-        self.settings, self.nodes, self._micro_batch = job.settings, nodes, micro_batch
+    def __init__(self, job: Job, rows: list[int], micro_batch: int = MICRO_BATCH) -> None:
+        """`rows` are each node's rows of a step."""
+        self.settings, self.nodes, self.rows = job.settings, len(rows), rows
+        self._batcher = Batcher(0, 1, micro_batch, pin=False)
         self._train_rows, self._validation_rows = job.corpus.stream(), job.corpus.validation[0][0].rows
-        model = job.model.build(torch.float32, _CPU, job.settings.seed)
+        dtype = torch.float32 if job.settings.precision == "fp32" else torch.bfloat16
+        model = job.model.build(dtype, _CPU, job.settings.seed)
         groups = parameter_groups(model, cast(Any, job))  # It reads only the settings and the model's spec.
         self.flat = Flat([group["params"] for group in groups], None)
-        self.weights = self.flat.replica.repeat(nodes, 1, 1)
+        self.vocabulary = vocabulary_blocks(job.model.by_role(model), self.flat.params)
+        self.weights = self.flat.replica.float().repeat(self.nodes, 1, 1)
         self.groups = self._merged(groups)
-        self._loss = self._training_loss = _loss_of_flat_weights(model, self.flat)
-        if job.settings.compile:
-            layout = repr((job.model.config, self.flat.starts))
-            self._training_loss = _compiled_losses.setdefault(layout, torch.compile(self._loss, dynamic=False))
+        self._loss = job.model.loss(model, compiled=bool(job.settings.compile), recompute=False)
 
     def _merged(self, groups: list[dict[str, Any]]) -> list[Group]:
         spans = dict(zip(self.flat.params, pairwise(self.flat.starts), strict=True))
@@ -95,15 +74,15 @@ class Replicas:
         return merged
 
     def gradients(self, step: int) -> Tensor:
-        """Returns each node's gradient of its mean loss. Rows are dealt to the nodes in turn, as in a real run."""
-        all_ids, all_targets = _ids_and_targets(self._train_rows.rows_at_once(step))
-        gradients = torch.zeros_like(self.weights)
+        """Returns each node's gradient of its mean loss. Rows are dealt to the nodes as in a real run."""
+        rows, gradients = self._train_rows.rows_at_once(step), torch.empty_like(self.weights)
         for node in range(self.nodes):
-            weights = self.weights[node].clone().requires_grad_()
-            ids, targets = (x[node :: self.nodes].contiguous() for x in (all_ids, all_targets))
-            for micro_batch in zip(ids.split(self._micro_batch), targets.split(self._micro_batch), strict=True):
-                gradients[node] += torch.autograd.grad(self._training_loss(weights, *micro_batch), weights)[0]
-            gradients[node] /= (targets != _IGNORED).sum()
+            self.flat.replica.copy_(self.weights[node])
+            self.flat.grad.zero_()
+            batch = self._batcher.batch(rows, Split(tuple(self.rows), node, (node,)))
+            for micro_batch in batch.micro_batches:
+                (self._loss(micro_batch) / batch.targets).backward()
+            gradients[node] = self.flat.grad
         return gradients
 
     def step(self, step: int) -> None:
@@ -120,8 +99,7 @@ class Replicas:
             update(group.rule, group.hyper, w, g, group.state, scalars)
             self.weights.index_copy_(1, group.blocks, w.view(self.nodes, -1, BLOCK))
 
-    @torch.no_grad()
     def validation_loss(self, weights: Tensor) -> float:
-        ids, targets = _ids_and_targets(self._validation_rows.take_all())
-        total = sum(self._loss(weights, *batch).item() for batch in zip(ids.split(64), targets.split(64), strict=True))
-        return total / int((targets != _IGNORED).sum())
+        self.flat.replica.copy_(weights)
+        total, targets = summed_loss(self._loss, Batcher(0, 1, 64, pin=False), self._validation_rows, Reporter())
+        return total / targets

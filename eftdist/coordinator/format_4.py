@@ -18,6 +18,7 @@ def _must_match(identity: dict[str, Any]) -> dict[str, Any]:
 def upgraded_record(old: dict[str, Any]) -> StageRecord:
     run, budget = old["run"], BudgetState.of_format_4(old["run"]["settings"])
     settings = {name: value for name, value in run["settings"].items() if name not in ("deadline", "ending")}
+    settings["hidden_turns"] = 1
     if "rowadam" in (settings.get("opt"), settings.get("rest_opt")):
         settings["counts_padding"] = True
     first_step = int(run["origin"]["start"]["content"].partition(":")[0]) if run["origin"] else 0

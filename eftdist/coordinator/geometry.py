@@ -9,7 +9,7 @@ from eftdist.parallel.codec import BLOCK
 from eftdist.parallel.ownership import length
 from eftdist.rounds.messages import message_bytes
 from eftdist.rounds.net.protocol import Run
-from eftdist.rounds.schedule import cut_into_fragments
+from eftdist.rounds.schedule import Rotation, cut_into_fragments
 
 BLOCK_BYTES = BLOCK * 4  # in float32
 # The coordinator works on this many blocks at a time. More would fall out of a core's cache, and with fewer, its
@@ -21,13 +21,11 @@ class Geometry:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.fragments = cut_into_fragments(run.blocks, run.fragments)
+        self.rotation = Rotation.of(len(self.fragments), run.cycle)
         self.width = max(map(length, self.fragments))  # of every message, in blocks
         self.message_bytes = message_bytes(self.width)
         self.parameters = run.blocks * BLOCK  # with their padding
         self.has_momentum = run.outer_beta > 0
-
-    def index_of(self, turn: int) -> int:
-        return turn % len(self.fragments)
 
     def weight_bytes(self, index: int) -> int:
         return length(self.fragments[index]) * BLOCK_BYTES

@@ -124,19 +124,16 @@ class StageHistory:
             with lock:
                 self.shared.discard(index)
 
-    def _next_turn_of(self, index: int, turn: int) -> int:
-        return turn + (index - turn) % len(self.geometry.fragments)
-
     def checksum_at(self, index: int, turn: int) -> int | None:
         """Returns a fragment's checksum once every turn before `turn` has been applied, if it is known."""
-        if (its_next := self._next_turn_of(index, turn)) < self.head:
+        if (its_next := self.geometry.rotation.first_turn(index, turn)) < self.head:
             return self.turns[its_next].checksum if its_next in self.turns else None
         self.bring_up_to_date(index)
         return self.shared.versions[index].checksum if index in self.shared.versions else None
 
     def can_bring_up_to_date(self, index: int, turn: int, checksum: int) -> bool:
         """Whether the kept turns lead from this copy of a fragment to the newest one."""
-        is_covered = turn <= self.head and self._next_turn_of(index, turn) >= self.oldest
+        is_covered = turn <= self.head and self.geometry.rotation.first_turn(index, turn) >= self.oldest
         return is_covered and self.checksum_at(index, turn) in (checksum, None)
 
     def is_worth_replaying(self, index: int, turn: int) -> bool:
@@ -151,7 +148,7 @@ class StageHistory:
 
     def _replay(self, index: int) -> bool:
         while version := self.shared.versions.get(index):
-            if (number := self._next_turn_of(index, version.turn)) >= self.head:
+            if (number := self.geometry.rotation.first_turn(index, version.turn)) >= self.head:
                 break
             turn = self.turns.get(number)
             if not turn or turn.checksum not in (version.checksum, None):

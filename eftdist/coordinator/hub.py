@@ -184,8 +184,8 @@ class Hub:
             case p.Holdings() if member.state == State.JOINING:
                 member.needs = None
                 session.catch_up(message)
-            case p.Leaving(last_turn, step):
-                self.roll.leave(member, last_turn, step)
+            case p.Leaving(last_turn, step, skipped_turns):
+                self.roll.leave(member, last_turn, step, skipped_turns)
                 if self.roll.is_finished and last_turn < 0:
                     notes.latest.setdefault("nodes_with_the_model", []).append(member.node)
                 notes.save()
@@ -281,5 +281,5 @@ class Hub:
         for session in self.sessions.values():
             session.own_parts -= unused
         self.notify()
-        index = history.geometry.index_of(number)
+        index = history.geometry.rotation.fragment(number)
         self.worker.in_background(self.worker.call(history.bring_up_to_date, index, thread="weights"))

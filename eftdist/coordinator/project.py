@@ -255,7 +255,8 @@ class Project:
         name = p.StageName(before.name.project, before.name.number + 1, secrets.token_hex(8))
         ending = budget.ending_now() if budget else None
         sync_every = run.sync_every or progress.schedule.sync_every
-        schedule = Schedule(len(start.blobs), (Stretch(0, start.step, sync_every),), ending, CLOSING_ROUNDS)
+        stretches = (Stretch(0, start.step, sync_every),)
+        schedule = Schedule(len(start.blobs), stretches, ending, CLOSING_ROUNDS, cycle=run.cycle)
         training = [] if roll.is_finished else [member.node for member in roll.in_state(State.TRAINING, State.WAITING)]
         roster = [seat._replace(since=0) for seat in progress.roster if seat.node in training]
         others = progress.others | dict.fromkeys([*roll.members, *(seat.node for seat in progress.roster)], "left")

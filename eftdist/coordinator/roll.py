@@ -1,7 +1,7 @@
 """The coordinator's decisions about who trains. It does no I/O and is given the time, so it can be tested alone."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -35,6 +35,7 @@ class Member:
     state: State = State.JOINING
     needs: int | None = None  # the next turn that it must apply; None until it has all of the shared weights
     last_turn: int = 0  # that it sends a message for, if it is leaving
+    skipped_turns: Collection[int] = ()  # before that one, for which it sends none
     closed_at: float | None = None  # when its connection closed
     speed: float = 0.0  # rows a second in its last steps, with the update
     report: p.Report = field(default_factory=p.Report)
@@ -201,10 +202,11 @@ class Roll:
     def note_progress(self, now: float) -> None:
         self._progress_at = now
 
-    def leave(self, member: Member, last_turn: int, step: int = 0) -> None:
+    def leave(self, member: Member, last_turn: int, step: int = 0, skipped_turns: Collection[int] = ()) -> None:
         """`step` is the last that the node has taken."""
         self._left_after[member.node] = step
         member.state, member.last_turn, member.needs = State.LEAVING, last_turn, None
+        member.skipped_turns = skipped_turns
         self._stop_if_too_few()  # at once: a further turn would take the run past the checkpoints of those who paused
 
     def disconnected(self, member: Member, now: float) -> None:
@@ -295,7 +297,8 @@ class Roll:
         """Returns the nodes whose messages the open turn must have. It is empty while no turn can be decided."""
         if not self.is_running or not self.progress:
             return []
-        handing_in = [member for member in self.in_state(State.LEAVING) if member.last_turn >= self.progress.turn]
+        turn, leaving = self.progress.turn, self.in_state(State.LEAVING)
+        handing_in = [member for member in leaving if turn <= member.last_turn and turn not in member.skipped_turns]
         return [member.node for member in (*self.in_state(State.TRAINING), *handing_in)]
 
     def judge(self, rejected: dict[int, str], statuses: dict[int, Status], someone_counted: bool) -> None:

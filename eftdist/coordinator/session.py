@@ -152,7 +152,9 @@ class Session:
                 await self.connection.send(start)
             elif turn < self.history.head and turn < (self.oldest_needed or 0) + window:
                 decided = self.history.turns[turn]
-                parts = decided.parts if turn >= current_to.get(self.history.geometry.index_of(turn), 0) else []
+                parts = (
+                    decided.parts if turn >= current_to.get(self.history.geometry.rotation.fragment(turn), 0) else []
+                )
                 for part in (part for part in parts if part.name not in self.own_parts):
                     path = self.history.ledger.blob(part.blob)
                     await self._send_part(turn, part.name, path, sent, path.stat().st_size)

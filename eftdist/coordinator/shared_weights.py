@@ -111,7 +111,7 @@ class SharedWeights:
         """Takes a turn's outer step, with the bits that the nodes get. Returns False, and changes nothing, if the
         fragment's file turns out to be damaged."""
         geometry = self._geometry
-        index = geometry.index_of(decision.turn)
+        index = geometry.rotation.fragment(decision.turn)
         before, real = self.versions[index], geometry.real(index)
         if not parts:
             shutil.copyfile(self.path(before), draft := self._draft(index))

@@ -144,16 +144,13 @@ class Stage:
         """Screens the open turn's messages, and puts what goes down to the nodes on the disk."""
         history, geometry = self.history, self.history.geometry
         assert self.roll.progress
-        index, longest = (
-            geometry.index_of(history.head),
-            max(x.sync_every for x in self.roll.progress.schedule.stretches),
-        )
-        before = history.turns.get(history.head - len(geometry.fragments))
-        screen = Screen(
-            len(geometry.fragments), geometry.width, {index: before.sizes} if before else {}, self.run.own_pace
-        )
+        rotation = geometry.rotation
+        index, before = rotation.fragment(history.head), history.turns.get(rotation.turn_before(history.head))
+        screen = Screen(rotation, geometry.width, {index: before.sizes} if before else {}, self.run.own_pace)
         payloads = {node: mapped(each.path) if each.received else each.size for node, each in uploads.items()}
-        most_tokens: float = 2 * longest * self.run.batch_size * self.run.seq_len
+        longest_round = max(stretch.sync_every for stretch in self.roll.progress.schedule.stretches)
+        steps_a_cycle = longest_round * len(rotation.cycle) / len(geometry.fragments)
+        most_tokens = 2 * steps_a_cycle * self.run.batch_size * self.run.seq_len
         repeats = list(uploads) if self.roll.progress.schedule.only_repeats(history.head, self.roll.final_step) else []
         if self.run.own_pace:
             most_tokens, repeats = math.inf, [node for node, upload in uploads.items() if not upload.steps]

@@ -189,6 +189,7 @@ class _Change:
             ),
             parameters=parent.parameters,
             blocks=parent.blocks,
+            cycle=parent.cycle,
             first_step=start.step,
             data_id=secrets.token_hex(8) if has_other_losses else parent.data_id,
             shared_files=shared_files,

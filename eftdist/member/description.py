@@ -12,7 +12,7 @@ import msgspec
 from eftdist.data.stream.position import DataPosition
 from eftdist.data.upgrade import read_position
 from eftdist.member.recipe import CorpusFile, StageRecipe, must_match
-from eftdist.parallel.ownership import blocks_in
+from eftdist.parallel.flat import blocks_of
 from eftdist.rounds.net.protocol import FirstWeights, Parameter, Run, SharedFile
 from eftdist.rounds.net.visitor import Description
 from eftdist.rounds.turns import Turns
@@ -138,10 +138,8 @@ def explain_difference(own_run: Run, their_run: Run) -> str:
 
 def _parameters(model: Any, engine: Engine) -> list[Parameter]:
     shapes = {param: list(getattr(param, "ds_shape", param.shape)) for param in model.parameters()}
-    first_blocks, block = {}, 0
-    for param in engine.flat_order():
-        first_blocks[param], block = block, block + blocks_in(getattr(param, "ds_numel", param.numel()))
-    return [Parameter(name, shapes[param], first_blocks[param]) for name, param in model.named_parameters()]
+    blocks = blocks_of(engine.flat_order())
+    return [Parameter(name, shapes[param], blocks[param].start) for name, param in model.named_parameters()]
 
 
 def _first_weights(job: Job, turns: Turns) -> FirstWeights | None:
@@ -195,6 +193,7 @@ def describe_run(
         StageRecipe(shared_settings(s), without_paths(job.identity), origin, files, position, job.corpus.most_rows()),
         parameters=_parameters(model, engine),
         blocks=turns.state.blocks,
+        cycle=turns.schedule.cycle,
         first_weights=_first_weights(job, turns),
         first_step=first_step,
         tokens_a_target=int(rows.lengths.sum()) / max(1, int(rows.predicted.sum())),

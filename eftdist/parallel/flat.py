@@ -26,6 +26,12 @@ def real_elements(params: Sequence[Tensor]) -> Tensor:
     return real.to(params[0].device)
 
 
+def blocks_of(params: Sequence[Tensor]) -> dict[Tensor, slice]:
+    """Returns each parameter's blocks, when they lie in this order. ZeRO-3 keeps a parameter's size in `ds_numel`."""
+    stops = accumulate(blocks_in(getattr(param, "ds_numel", param.numel())) for param in params)
+    return {param: slice(*ends) for param, ends in zip(params, pairwise([0, *stops]), strict=True)}
+
+
 def align_replicas(tensors: Sequence[Tensor], group: Group) -> bool:
     """Gives every rank the first rank's values, and says whether any differed. Ranks that were seeded alike send a
     checksum, not the model."""

@@ -50,7 +50,7 @@ class CatchingUp:
                     self._reporter.warn("a part of the run's weights came damaged, so this node asks for it again")
                     self.tell_holdings()
             case Delivery(decision):
-                index = decision.turn % len(current_to)
+                index = turns.rotation.fragment(decision.turn)
                 is_applied = decision.turn < (current_to[index] or 0)  # a new connection may send it again
                 turns.apply(Delivery(decision, [], None) if is_applied else event)
                 current_to[index] = max(current_to[index] or 0, decision.turn + 1)

@@ -8,7 +8,7 @@ from eftdist.parallel.transport import Transfer
 from eftdist.rounds.arithmetic import outer_lr_for
 from eftdist.rounds.link import Link
 from eftdist.rounds.messages import Decision, Delivery, as_tensor, message_bytes
-from eftdist.rounds.schedule import Schedule
+from eftdist.rounds.schedule import Rotation, Schedule
 from eftdist.rounds.screening import WEIGHTS_DIFFER, Screen
 
 
@@ -20,18 +20,18 @@ class GlooLink(Link):
     """Each node sends its message to every other. All then hold the same bytes, and come to the same decision."""
 
     def __init__(
-        self, group: Group, leaders: list[int], fragments: int, width: int, lr: float | None, beta: float
+        self, group: Group, leaders: list[int], rotation: Rotation, width: int, lr: float | None, beta: float
     ) -> None:
         """`leaders` is each node's first rank, and `width` is the number of blocks in every message. With no `lr`,
         the outer learning rate follows the messages that count."""
         self._group, self._leaders, self._size = group, leaders, message_bytes(width)
-        self._screen, self._lr, self._beta = Screen(fragments, width), lr, beta
+        self._screen, self._lr, self._beta = Screen(rotation, width), lr, beta
         self._open: dict[int, tuple[Transfer, dict[int, Tensor]]] = {}  # by turn
         self._plain_turns = self._repeating_turns = range(0)
 
     def close_rounds(self, schedule: Schedule, last_step: int) -> None:
         end = int(schedule.total_turns(last_step))
-        turns = range(max(0, end - (schedule.closing_rounds + 1) * schedule.fragments), end)
+        turns = range(max(0, end - schedule.closing_turns - schedule.fragments), end)
         self._plain_turns = range(next((x for x in turns if schedule.takes_plain_mean(x, last_step)), end), end)
         self._repeating_turns = range(next((x for x in turns if schedule.only_repeats(x, last_step)), end), end)
 

@@ -157,7 +157,7 @@ class LocalSteps(torch.optim.Optimizer):
         if beta and not lr:  # otherwise the rate follows the nodes
             lr = outer_lr_with_momentum(len(leaders))
         if self._node.leads:
-            self._link = GlooLink(self._hosts, leaders, len(self._turns.fragments), self._turns.width, lr, beta)
+            self._link = GlooLink(self._hosts, leaders, self._turns.rotation, self._turns.width, lr, beta)
         self._take_first_ranks_weights()
 
     def _refuse_ddp(self) -> NoReturn:

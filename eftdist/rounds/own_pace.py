@@ -37,7 +37,7 @@ class OwnPaceTurns(Turns):
 
     def hand_in(self) -> None:
         """The node takes no more steps, though the project goes on. `sync` then sends all that it still holds."""
-        self._leaves_at = self.next_to_send + self.schedule.closing_rounds * len(self.fragments)
+        self._leaves_at = self.next_to_send + self.schedule.closing_turns
 
     def count_step(self, tokens: float) -> None:
         super().count_step(tokens)

@@ -280,11 +280,15 @@ class Rounds:
         """Called where this node stops before the end. If the others can go on, it hands in what it has not sent."""
         turns, rules = self.turns, self._rules
         others_go_on = self._has_rows and rules.alone.pause and len(self._roster) > rules.min_nodes
-        last_turn = turns.turn + len(turns.fragments) - 1 if others_go_on else turns.next_to_send - 1
-        self._link.post(p.Leaving(last_turn, turns.steps))
+        last_turn = turns.turn + len(turns.rotation.cycle) - 1 if others_go_on else turns.next_to_send - 1
+        coming = range(turns.next_to_send, last_turn + 1)
+        # A fragment's second message would depend on the answer to its first.
+        skipped = [turn for turn in coming if turns.rotation.turn_before(turn) >= turns.turn]
+        self._link.post(p.Leaving(last_turn, turns.steps, skipped))
         self._has_left = True
-        for turn in range(turns.next_to_send, last_turn + 1):
-            self._link.send(turn, turns.compose(turn, Status()).to_bytes())
+        for turn in coming:
+            if turn not in skipped:
+                self._link.send(turn, turns.compose(turn, Status()).to_bytes())
 
     def finish(self) -> Iterator[Event]:
         """After the end, a node stays until the coordinator has the model, for those whose machines are off."""

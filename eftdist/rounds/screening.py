@@ -10,6 +10,7 @@ from torch import Tensor
 
 from eftdist.parallel.codec import BLOCK, scale_of
 from eftdist.rounds.messages import Message, Status, message_bytes
+from eftdist.rounds.schedule import Rotation
 
 WEIGHTS_DIFFER = "its copy of the shared weights differs from the run's"
 
@@ -44,13 +45,13 @@ class Screen:
     """A message's size is its largest scale, which shows a fault in one block as well as a fault in all of them."""
 
     def __init__(
-        self, fragments: int, width: int, remembered: dict[int, list[Size]] | None = None, own_pace: bool = False
+        self, rotation: Rotation, width: int, remembered: dict[int, list[Size]] | None = None, own_pace: bool = False
     ) -> None:
         """`remembered` is what `sizes` returned, by fragment. Nodes at their `own_pace` take unequal numbers of steps
         in a round, so a message may be larger by as much as it has more tokens."""
         self._own_pace = own_pace
-        self._fragments, self._width = fragments, width
-        self._recent_sizes = [deque((remembered or {}).get(i, ()), _ROUNDS_REMEMBERED) for i in range(fragments)]
+        self._rotation, self._width = rotation, width
+        self._recent_sizes = {i: deque((remembered or {}).get(i, ()), _ROUNDS_REMEMBERED) for i in rotation.cycle}
 
     def sizes(self, fragment: int) -> list[Size]:
         return list(self._recent_sizes[fragment])
@@ -94,7 +95,7 @@ class Screen:
                 sizes[node] = Size(size / (BLOCK / 2), 0.0)
             else:
                 sizes[node] = Size(size, message.tokens)
-        rejected |= self._too_large(self._recent_sizes[turn % self._fragments], sizes)
+        rejected |= self._too_large(self._recent_sizes[self._rotation.fragment(turn)], sizes)
         accepted = {node: message for node, message in messages.items() if node not in rejected}
         return Screened(accepted, rejected, statuses, checksum)
 

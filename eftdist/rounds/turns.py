@@ -26,12 +26,15 @@ class Turns:
     After each of the optimizer's steps, every rank of the node calls `count_step`, and then `sync` until that is done.
     """
 
-    def __init__(self, state: OuterState, node: Node, index: int, fragments: int, sync_every: int) -> None:
-        """`index` is this node's number."""
+    def __init__(
+        self, state: OuterState, node: Node, index: int, fragments: int, sync_every: int, cycle: tuple[int, ...] = ()
+    ) -> None:
+        """`index` is this node's number, and `cycle` the order of the fragments' turns."""
         self.state, self.node, self.index = state, node, index
         self.fragments = cut_into_fragments(state.blocks, fragments)
         self.width = max(map(length, self.fragments))  # of every message, in blocks
-        self.schedule = Schedule.even(len(self.fragments), sync_every)
+        self.schedule = Schedule.even(len(self.fragments), sync_every, cycle)
+        self.rotation = self.schedule.rotation
         self.steps = 0
         self.turn = 0  # the next to be applied
         self.hash = ""  # of the turns before it, if a coordinator decided them
@@ -50,7 +53,7 @@ class Turns:
         return self.next_to_send < self.schedule.turns_begun(self.steps)
 
     def fragment(self, turn: int) -> slice:
-        return self.fragments[turn % len(self.fragments)]
+        return self.fragments[self.rotation.fragment(turn)]
 
     def count_step(self, tokens: float) -> None:
         self.steps += 1
@@ -71,9 +74,10 @@ class Turns:
             due = int(self.schedule.total_turns(self.steps))
             link.close_rounds(self.schedule, self.steps)
         # A fragment's next message depends on the answer to its last one.
-        while (turn := self.next_to_send) < min(due, self.turn + len(self.fragments)):
+        while (turn := self.next_to_send) < due and self.rotation.turn_before(turn) < self.turn:
             link.send(turn, self.begin_turn(status(), closing_from if final else math.inf))
-        if self._under_way and (final or self.schedule.step_of(self.turn) < self.schedule.step_of(due - 1)):
+        must_wait = final or self.next_to_send < due
+        if self._under_way and (must_wait or self.schedule.step_of(self.turn) < self.schedule.step_of(due - 1)):
             received = self.receive(link)
             return self.apply(received) if isinstance(received, Delivery) else received
         if final:
@@ -84,11 +88,11 @@ class Turns:
         """Returns the next turn's message. All of a fragment's closing messages have one weight in the mean, since
         together they carry one drift."""
         turn = self.next_to_send
-        index = turn % len(self.fragments)
+        index = self.rotation.fragment(turn)
         is_closing = turn >= closing_from and self.schedule.closing_rounds > 1
         if is_closing and not self._tokens[index]:
             self._tokens[index] = self._tokens_sent[index]
-        self._under_way[turn] = self.compose(turn, status, by_halving=turn >= closing_from + len(self.fragments))
+        self._under_way[turn] = self.compose(turn, status, by_halving=self.rotation.turn_before(turn) >= closing_from)
         self._tokens_sent[index] = self._tokens[index]
         if not is_closing:
             self._tokens[index] = 0.0
@@ -99,11 +103,11 @@ class Turns:
         signs, checksum = self.state.encode(self.fragment(turn), self.width, by_halving)
         signs = self.node.sum_to_leader(signs)
         checksum = int(self.node.sum_to_leader(torch.tensor([checksum]))) % 2**64
-        return Message(turn, self._tokens[turn % len(self.fragments)], checksum, status, signs)
+        return Message(turn, self._tokens[self.rotation.fragment(turn)], checksum, status, signs)
 
     def checksum(self, index: int) -> int:
         """Returns the checksum of a fragment's shared weights, on the leader."""
-        return self.compose(index, Status()).checksum
+        return self.compose(self.rotation.first_turn(index, 0), Status()).checksum
 
     def checksums(self) -> list[int]:
         return [self.checksum(index) for index in range(len(self.fragments))]
@@ -202,7 +206,8 @@ class Turns:
         self.hash = bytes(first["hash"].tolist()).decode() if "hash" in first else ""  # since format 4
         if "schedule" in first:  # format 2 has neither this nor void_before
             stretches = tuple(Stretch(*stretch) for stretch in first["schedule"].tolist())
-            self.schedule = Schedule(len(self.fragments), stretches, closing_rounds=int(first.get("closing_rounds", 1)))
+            closing_rounds = int(first.get("closing_rounds", 1))
+            self.schedule = replace(self.schedule, stretches=stretches, closing_rounds=closing_rounds)
             self._void_before = int(first["void_before"])
         else:
             self.schedule = replace(self.schedule, closing_rounds=1)

@@ -12,6 +12,8 @@ from eftdist.errors import BadInput
 from eftdist.launcher.rank import Rank
 from eftdist.launcher.world import STUCK_AFTER, World
 from eftdist.models.batch import Batch
+from eftdist.models.spec import Role
+from eftdist.parallel.flat import blocks_of
 from eftdist.parallel.groups import Group
 from eftdist.parallel.measure import LinkSpeed, measure_link
 from eftdist.parallel.split import AUTO
@@ -24,7 +26,7 @@ from eftdist.rounds.link import Link
 from eftdist.rounds.messages import Seat
 from eftdist.rounds.node import Node
 from eftdist.rounds.rounds import Rounds, Rules
-from eftdist.rounds.schedule import SYNC_EVERY
+from eftdist.rounds.schedule import SYNC_EVERY, cut_into_fragments, cycle_of_turns
 from eftdist.rounds.state import OuterState
 from eftdist.rounds.turns import Turns
 from eftdist.run.checkpoint.resume import OUTER_PREFIX, Checkpoint, split_outer_state
@@ -73,6 +75,12 @@ def _load(saved: Checkpoint, load: Callable[[], None]) -> None:
         raise BadInput(f"cannot go on from {saved.folder}: {error}") from error
 
 
+def vocabulary_blocks(by_role: dict[Role, list[Tensor]], flat_order: list[Tensor]) -> list[slice]:
+    """Returns the blocks of the embeddings and of the output head."""
+    spans = blocks_of(flat_order)
+    return [spans[param] for role in (Role.EMBEDDING, Role.HEAD) for param in by_role[role]]
+
+
 def make_node(parts: Parts, ranks_by_node: list[list[int]], index: int, nodes: int) -> tuple[Engine, Turns]:
     """Makes the engine and the turns of a node under `local`. `ranks_by_node` are those of this torch.distributed
     world, `index` is the node's number in the run, and `nodes` is how many the run expects."""
@@ -82,7 +90,9 @@ def make_node(parts: Parts, ranks_by_node: list[list[int]], index: int, nodes: i
     engine = engine_class(s)(model, plan, world, accelerator, groups[own])
     hosts = Group(dist.new_group(backend="gloo", timeout=STUCK_AFTER), torch.device("cpu"), engine.meter)
     state = OuterState(engine.local_weights(), plan.compiled, bool(s.outer_beta), plan.offloads("outer"))
-    turns = Turns(state, Node(hosts, ranks_by_node[own]), index, s.fragments, s.sync_every or SYNC_EVERY)
+    vocabulary = vocabulary_blocks(plan.model.by_role(model), engine.flat_order())
+    cycle = cycle_of_turns(cut_into_fragments(state.blocks, s.fragments), vocabulary, s.hidden_turns)
+    turns = Turns(state, Node(hosts, ranks_by_node[own]), index, s.fragments, s.sync_every or SYNC_EVERY, cycle)
     if len(ranks_by_node) > 1:
         checksums = str(turns.checksums())
         if len(set(world.gather(checksums if turns.node.leads else None)) - {None}) > 1:
@@ -127,7 +137,7 @@ def _over_gloo(parts: Parts) -> tuple[Engine, Rounds]:
     hosts, leaders = turns.node.hosts, [ranks[0] for ranks in ranks_by_node]
     link = Link()
     if turns.node.leads:
-        link = GlooLink(hosts, leaders, len(turns.fragments), turns.width, s.outer_lr, s.outer_beta or 0.0)
+        link = GlooLink(hosts, leaders, turns.rotation, turns.width, s.outer_lr, s.outer_beta or 0.0)
     rules = Rules(s.steps, s.batch_size, Requests(), len(leaders), Path())
     rounds, shares = Rounds(turns, link, engine, rules, parts.reporter, 0), plan.shares or (1.0,) * world.size
     share_of = [AUTO if s.share == AUTO else sum(shares[rank] for rank in ranks) for ranks in ranks_by_node]

@@ -181,5 +181,6 @@ def parent_checkpoint(folder: Path, settings: Settings, verifies: bool) -> Check
     if verifies:
         verify_own(folder, manifest)
     converts = any(manifest["identity"].get(name) != getattr(settings, name) for name in ("exchange", "sync_every"))
-    converts = converts or manifest["identity"].get("fragments", settings.fragments) != settings.fragments
+    for name in ("fragments", "hidden_turns"):
+        converts = converts or manifest["identity"].get(name, getattr(settings, name)) != getattr(settings, name)
     return replace(open_checkpoint(folder), converts=converts)

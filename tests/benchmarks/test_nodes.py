@@ -37,7 +37,7 @@ def test_each_method_carries_the_nodes_mean_change_to_the_shared_weights(name):
     torch.manual_seed(0)
     weights, change = torch.zeros(4, 64, 128), torch.randn(4, 64, 128)
     flat, settings = SimpleNamespace(real=torch.full((64,), 128, dtype=torch.int32)), SimpleNamespace(steps=300)
-    replicas = SimpleNamespace(weights=weights, flat=flat, settings=settings)
+    replicas = SimpleNamespace(weights=weights, flat=flat, settings=settings, rows=[1] * 4, vocabulary=[slice(0, 16)])
     method = METHODS[name](replicas, 4, 1.0, 1.0 if name == "SparseLoCo" else 0.0)  # Its error buffer must not decay.
     for step in range(1, 301):
         weights += change / 300

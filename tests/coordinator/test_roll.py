@@ -219,6 +219,15 @@ def test_a_node_is_dropped_for_failing_often_and_not_for_failing_now_and_then(ap
     assert any("node 1" in getattr(each, "why", "") for each in run.told[1]) == is_dropped
 
 
+def test_a_leaving_node_is_awaited_only_for_the_turns_that_it_hands_in():
+    run, awaited = started(2, 1), []
+    run.roll.leave(run.roll.members[1], 3, skipped_turns=[2])
+    for _ in range(5):
+        awaited.append(1 in run.roll.awaited())
+        run.decide()
+    assert awaited == [True, True, False, True, False]
+
+
 def test_a_dropped_node_that_calls_again_is_told_why_until_it_is_restarted():
     run = Run(2, 1)
     run.come(0)

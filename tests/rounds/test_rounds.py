@@ -17,7 +17,7 @@ from eftdist.parallel.measure import LinkSpeed
 from eftdist.rounds.costs import sync_every_for
 from eftdist.rounds.gloo_link import SharedWeightsDiffer
 from eftdist.rounds.messages import Status, as_tensor
-from eftdist.rounds.schedule import Schedule
+from eftdist.rounds.schedule import Rotation, Schedule, cut_into_fragments, cycle_of_turns
 from eftdist.rounds.screening import Screen
 from tests.harness import REPOSITORY, needs_compiler, on_ranks
 from tests.reference import quantize
@@ -124,7 +124,9 @@ def loop_with_a_message(**options):
 
 
 def screened(*payloads, checksum=None):
-    return Screen(4, 3).check(0, {5 * index: as_tensor(each) for index, each in enumerate(payloads)}, checksum)
+    return Screen(Rotation.of(4), 3).check(
+        0, {5 * index: as_tensor(each) for index, each in enumerate(payloads)}, checksum
+    )
 
 
 @needs_compiler
@@ -167,7 +169,7 @@ def test_a_bad_message_is_dropped_and_its_sender_named(spoil, why):
 
 def test_messages_that_all_grow_together_pass_and_a_lone_node_is_not_rejected_for_ever():
     _, own = loop_with_a_message()
-    pair, lone = Screen(1, 3), Screen(1, 3)
+    pair, lone = Screen(Rotation.of(1), 3), Screen(Rotation.of(1), 3)
     for screen, nodes in ((pair, (0, 1)), (lone, (0,))):
         for _ in range(4):
             screen.check(0, dict.fromkeys(nodes, as_tensor(with_scale(own, 0x3F))))
@@ -179,7 +181,7 @@ def test_messages_that_all_grow_together_pass_and_a_lone_node_is_not_rejected_fo
 @pytest.mark.parametrize(("times_as_long", "is_rejected"), [(1, True), (4, True), (11, False)])
 def test_a_lone_nodes_message_may_grow_with_its_round(times_as_long, is_rejected):
     _, own = loop_with_a_message()
-    screen = Screen(1, 3)
+    screen = Screen(Rotation.of(1), 3)
     for _ in range(4):
         screen.check(0, {0: as_tensor(with_scale(own._replace(tokens=100), 0x3F))})
     grown = with_scale(own._replace(tokens=100 * times_as_long), 0x42)  # 64 times as large
@@ -222,6 +224,28 @@ def test_a_schedule_counts_the_turns_that_have_begun_and_a_change_moves_no_earli
     steps = [after.step_of(each) for each in range(turn + 200)]
     assert steps == sorted(steps) and steps[-1] - steps[-1 - fragments] == new
     assert all(after.turns_begun(step) == sum(each <= step for each in steps) for step in range(0, steps[-1], 7))
+
+
+def test_hidden_matrices_take_two_turns_for_each_of_the_embedding_and_the_head():
+    fragments = cut_into_fragments(100, 4)
+    assert cycle_of_turns(fragments, [slice(0, 24), slice(76, 100)], 2) == (1, 0, 2, 1, 3, 2)
+    assert cycle_of_turns(fragments, [slice(0, 24), slice(76, 100)], 1) == ()
+    assert cycle_of_turns(fragments, [slice(0, 8), slice(92, 100)], 2) == (), "no fragment is mostly vocabulary"
+
+
+@given(st.integers(1, 16), st.integers(0, 100), st.integers(0, 100), st.integers(0, 99))
+def test_a_rotation_agrees_with_a_list_of_its_turns(count, embedding_end, head_start, start):
+    vocabulary = [slice(0, embedding_end), slice(max(embedding_end, head_start), 100)]
+    schedule = Schedule.even(count, 8, cycle_of_turns(cut_into_fragments(100, count), vocabulary, 2))
+    rotation = schedule.rotation
+    turns = [rotation.fragment(turn) for turn in range(1000)]
+    for fragment in range(count):
+        first = turns.index(fragment, start)
+        assert rotation.first_turn(fragment, start) == first
+        assert rotation.turn_before(turns.index(fragment, first + 1)) == first
+    closing = range(schedule.turns_begun(start), int(schedule.total_turns(start)))
+    assert sorted(turns[turn] for turn in closing if not schedule.only_repeats(turn, start)) == list(range(count))
+    assert all(turns[closing.start : closing.stop].count(fragment) >= 10 for fragment in range(count))
 
 
 def test_the_traffic_fits_the_link():

@@ -87,6 +87,7 @@ class Run(Struct, kw_only=True):
     tokens_a_target: Amount = 1.0  # messages count only the tokens that are predicted
 
     fragments: Positive
+    cycle: tuple[Count, ...] = ()  # the order of the fragments' turns, unless they simply follow one another
     sync_every: Positive | None = None  # None leaves a round's length to the nodes, or as the stage before had it
     follows_link: bool = False  # the coordinator keeps fitting that length to the links
     outer_lr: Amount | None = None  # None follows the number of nodes
@@ -103,6 +104,10 @@ class Run(Struct, kw_only=True):
     about: dict[str, Any] = {}  # for the model's card
     shared_files: list[SharedFile] = []
     is_draft: bool = False  # the owner wrote it without the data, so the stage's first node completes it
+
+    def __post_init__(self) -> None:
+        if self.cycle and set(self.cycle) != set(range(min(self.fragments, self.blocks))):
+            raise ValueError("its cycle does not give every fragment a turn")
 
     @property
     def rate_factor(self) -> float:
@@ -228,6 +233,7 @@ class Leaving(_Message):
 
     last_turn: int  # −1 from a node that has written the finished model
     step: Count = 0  # the last that it has taken
+    skipped_turns: list[Count] = []  # before `last_turn`, for which it sends no message
 
 
 # From a visitor, in place of `Hello`.

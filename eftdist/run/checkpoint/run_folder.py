@@ -38,6 +38,7 @@ def stored_values(mapping: dict[str, Any] | None, source: Path) -> dict[str, Any
         raise BadInput(f"{source} was not written by a run. Choose another --out.")
     if stored["exchange"] == "local":
         stored.setdefault("fragments", 4)  # format 2 always had four, and did not write it
+        stored.setdefault("hidden_turns", 1)  # as up to format 4
     if "rowadam" in (stored["opt"], stored.get("rest_opt")):
         stored.setdefault("counts_padding", True)  # format 4 always did
     return stored

@@ -12,7 +12,7 @@ from eftdist.optim.rules import HYPER_NAMES, REST, Rule
 from eftdist.parallel.base import ExchangeKind
 from eftdist.reporter import Reporter
 from eftdist.rounds.arithmetic import outer_lr_with_momentum
-from eftdist.rounds.schedule import FRAGMENTS, SYNC_EVERY
+from eftdist.rounds.schedule import FRAGMENTS, HIDDEN_TURNS, SYNC_EVERY
 from eftdist.run.config.asked import Values, as_settings, auto_batch_size, sources, with_prepared
 from eftdist.run.config.exchanges import EXCHANGES, choose_exchange
 from eftdist.run.config.paper import default_lr
@@ -126,6 +126,7 @@ def _with_rounds(settings: Settings, ranks: int) -> Settings:
         outer_lr=settings.outer_lr or (with_momentum if settings.outer_beta else None),  # None follows the nodes
         outer_beta=settings.outer_beta or 0.0,
         fragments=settings.fragments or FRAGMENTS,
+        hidden_turns=settings.hidden_turns or HIDDEN_TURNS,
         follow_link=settings.follow_link or link == AUTO or None,
     )
 

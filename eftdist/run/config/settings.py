@@ -296,8 +296,9 @@ class Recipe:
     engine: str = _spread("accelerate", _choice("engine", "accelerate", "deepspeed"), MATH | KEPT, "NAME", "accelerate or deepspeed.")
     zero_stage: int | None = _spread(None, _count(1, 3), MATH | KEPT, "1|2|3", "DeepSpeed's ZeRO stage; 1 by default.")
 
-    sync_every: int | None = _rounds(None, _count(1), MATH | ROUNDS, "STEPS", "The length of a round: each weight is sent once in this many steps. By default it follows the link between machines, and is 44 on one.")
+    sync_every: int | None = _rounds(None, _count(1), MATH | ROUNDS, "STEPS", "The length of a round: a node sends one bit for each weight in this many steps. By default it follows the link between machines, and is 44 on one.")
     fragments: int = _rounds(None, _count(1, 64), MATH | FIXED | ROUNDS, "N", UNLISTED)  # the parts of the model that take turns to be sent
+    hidden_turns: int = _rounds(None, _count(1, 2), MATH | FIXED | ROUNDS, "N", UNLISTED)  # for each turn of the embedding and the head
     follow_link: bool | None = _rounds(None, parse_switch, FREE | ROUNDS, "", UNLISTED)  # the run began with --link auto
     outer_lr: float | None = _rounds(None, _positive(parse_number), MATH | ROUNDS, "X", "The outer optimizer's learning rate; by default it follows the number of nodes as they come and go.")
     outer_beta: float | None = _rounds(None, _fraction, MATH | ROUNDS, "X", "The outer optimizer's momentum; none by default.")

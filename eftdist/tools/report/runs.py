@@ -11,7 +11,7 @@ from eftdist.errors import BadInput
 from eftdist.run.checkpoint.run_folder import RunFolder, TaskScore
 from eftdist.run.folder_state import read_state
 
-_NO_SETTINGS = ("seed", "fragments", "validation_data")  # `validation_rows` says more than the last
+_NO_SETTINGS = ("seed", "fragments", "hidden_turns", "validation_data")  # `validation_rows` says more than the last
 _SUMMARY_KEYS = {"status", "step", "val_loss", "losses", "published", "hardware", "identity"}
 
 
