@@ -1,16 +1,18 @@
 """Times one device's step against transformers' Llama with fused AdamW, eager and compiled; then the update alone.
 
 Each contender runs in a process of its own, on the same model, rows and precision. Tokens are real ones, not padding.
+A shared CPU's speed drifts, so there the contenders take turns, a step each. A GPU's memory holds one at a time.
 """
 
 import argparse
-import json
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from multiprocessing import Pipe, active_children
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -67,31 +69,52 @@ def peer(job: Job, device: torch.device, mode: str | None, rows: int) -> tuple[A
     return step, rows
 
 
-def contend(job: Job, make: Any, options: tuple[Any, ...], warmup: int, out: Path) -> None:
+def contend(job: Job, make: Any, options: tuple[Any, ...], referee: Connection) -> None:
+    """Takes a step whenever it is told to, and answers with the step's tokens a second and the peak of memory."""
     torch.set_num_threads(job.machine.cores)
     s, device = job.settings, torch.device("cuda" if job.machine.gpus else "cpu")
     step, rows = make(job, device, *options)
     batches = Batcher(0, 1, rows, device.type == "cuda").steps(job.corpus.stream().rows_at_once, range(1, s.steps + 1))
-    speeds = [batch.tokens / timed(partial(step, batch), device) for _, batch in batches]
-    out.write_text(json.dumps({"speeds": speeds[warmup:], "memory": peak_memory(device)}))
+    for _, batch in batches:
+        referee.recv()
+        referee.send((batch.tokens / timed(partial(step, batch), device), peak_memory(device)))
+
+
+def race(job: Job, contenders: dict[str, Any]) -> dict[str, list[tuple[float, int]]]:
+    pipes, results = {}, {name: list[tuple[float, int]]() for name in contenders}
+    for name, contender in contenders.items():
+        pipes[name], theirs = Pipe()
+        processes.start(contend, job, *contender, theirs, cuda=job.machine.gpus > 0)
+        theirs.close()
+    for _ in range(job.settings.steps):
+        for name, pipe in pipes.items():
+            try:
+                pipe.send("step")
+                results[name].append(pipe.recv())
+            except (EOFError, OSError):
+                raise SystemExit(f"{name} failed") from None
+    for process in active_children():
+        process.join()
+    return results
 
 
 def updates(model_name: Any, device: torch.device, out: Path) -> None:
-    params = list(
-        model_spec(model_name, 128 if model_name is SMALL else 32_128, 256).build(torch.float32, device, 0).parameters()
-    )
-    contenders = {
-        "fused AdamW": lambda: torch.optim.AdamW(params, 1e-6, fused=True),
-        "EFToM.step()": lambda: EFToM(params, 1e-6),
-        "ShardedOptimizer, dense": lambda: ShardedOptimizer(params, lr=1e-6, exchange="dense"),
-        "ShardedOptimizer, onebit": lambda: ShardedOptimizer(params, lr=1e-6, exchange="onebit"),
+    spec = model_spec(model_name, 128 if model_name is SMALL else 32_128, 256)
+    weights = list(spec.build(torch.float32, device, 0).parameters())
+    contenders: dict[str, Callable[[list[torch.Tensor]], Any]] = {
+        "fused AdamW": lambda params: torch.optim.AdamW(params, 1e-6, fused=True),
+        "EFToM.step()": lambda params: EFToM(params, 1e-6),
+        "ShardedOptimizer, dense": lambda params: ShardedOptimizer(params, lr=1e-6, exchange="dense"),
+        "ShardedOptimizer, onebit": lambda params: ShardedOptimizer(params, lr=1e-6, exchange="onebit"),
     }
-    medians = {}
+    optimizers = {}
     for name, make in contenders.items():
-        optimizer = make()
+        params = [weight.detach().clone().requires_grad_() for weight in weights]
+        optimizers[name] = make(params)
         for param in params:
             param.grad = (torch.empty_like(param) if param.grad is None else param.grad).normal_(0, 1e-3)
-        medians[name] = statistics.median([timed(optimizer.step, device) for _ in range(12)][3:])
+    rounds = [{name: timed(each.step, device) for name, each in optimizers.items()} for _ in range(12)]
+    medians = {name: statistics.median(seconds[name] for seconds in rounds[3:]) for name in optimizers}
     rows = [[name, f"{x * 1e3:.1f} ms", f"{x / medians['fused AdamW']:.2f}"] for name, x in medians.items()]
     show(out / "update.json", [f"update of {model_name}", "median", "against fused AdamW"], rows)
 
@@ -130,27 +153,20 @@ def main() -> None:
     contenders |= {"eftdist, eager": (ours, (False, "dense")), "eftdist, compiled": (ours, (True, "dense"))}
     contenders = {name: x for name, x in contenders.items() if not (args.smoke and "compiled" in name)}
     args.out.mkdir(parents=True, exist_ok=True)
-    table, first, scratch = [], None, args.out / "contender.json"
-    flops = job.model.flops_per_token
-    for name, contender in contenders.items():
-        process = processes.start(contend, job, *contender, warmup, scratch, cuda=machine.gpus > 0)
-        process.join()
-        if process.exitcode:
-            raise SystemExit(f"{name} failed")
-        speeds, memory = json.loads(scratch.read_text()).values()
-        median = statistics.median(speeds)
-        first, mfu = first or median, f"{median * flops / machine.peak_flops:.0%}" if machine.peak_flops else "–"
+    heats = [{name: each} for name, each in contenders.items()] if machine.gpus else [contenders]
+    results = {name: steps[warmup:] for heat in heats for name, steps in race(job, heat).items()}
+    medians = {name: statistics.median(speed for speed, _ in steps) for name, steps in results.items()}
+    table, best_peer = [], max(median for name, median in medians.items() if name.startswith("transformers"))
+    for name, median in medians.items():
+        speeds, memory = zip(*results[name], strict=True)
+        mfu = f"{median * job.model.flops_per_token / machine.peak_flops:.0%}" if machine.peak_flops else "–"
         spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
-        table.append([name, f"{median:,.0f}", spread, f"{median / first:.2f}", mfu, show_bytes(memory)])
+        table.append([name, f"{median:,.0f}", spread, f"{median / best_peer:.2f}", mfu, show_bytes(max(memory))])
     step = f"{args.model}, {rows} × {args.seq_len} tokens, {job.settings.precision}"
     print(f"{step}, {machine.name}, torch {torch.__version__}")
-    show(args.out / "step.json", ["", "tokens/s", "spread", "against eager", "MFU", "peak memory"], table)
+    show(args.out / "step.json", ["", "tokens/s", "spread", "against the best peer", "MFU", "peak memory"], table)
     torch.set_num_threads(machine.cores)
-    updates(
-        SMALL if args.smoke else args.model if machine.gpus else "llama-60m",
-        torch.device("cuda" if machine.gpus else "cpu"),
-        args.out,
-    )
+    updates(SMALL if args.smoke else args.model, torch.device("cuda" if machine.gpus else "cpu"), args.out)
 
 
 if __name__ == "__main__":
