@@ -32,6 +32,7 @@ SCRIPTS = {
     "loss.onebit_map": (f"{BRIEF} 4", "onebit_map.json"),
     "loss.ranks": (f"{BRIEF} 4", "ranks_loss.json"),
     "loss.recipe": (f"{BRIEF} 4 --width 32 --layers 1", "recipe.json"),
+    "loss.vocabulary": (f"{BRIEF} 2", "vocabulary.json"),
     "muon_ranks": ("--out out --model llama-9m --ranks 2", "muon_ranks.json"),
     "nodes.bytes_spent": (f"{BRIEF} 4", "bytes_spent.json"),
     "nodes.examples": ("--out out --smoke --examples images", "speeds.json"),
@@ -39,6 +40,7 @@ SCRIPTS = {
     "nodes.long_run": (f"{BRIEF} 4 --nodes 6,2", "long_run.json"),
     "nodes.mending": (f"{BRIEF} 8", "mending.json"),
     "nodes.outer_defaults": (f"{BRIEF} 2 --nodes 2", "outer_defaults.json"),
+    "nodes.sizes": (f"{BRIEF} 2", "sizes.json"),
     "overheads": (f"{BRIEF} 12", "save.json"),
     "page": ("--out out --smoke", "page.json"),
     "step": ("--data corpus.jsonl --out out --smoke --steps 2 --batch-size 1", "update.json"),
@@ -54,6 +56,7 @@ HELPERS = {
     "links.link_peers",
     "nodes.methods",
     "nodes.replicas",
+    "nodes.simulated",
 }
 
 
