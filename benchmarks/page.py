@@ -83,11 +83,11 @@ def cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-def cost_to_a_run(out: Path, spells: int, seconds: float) -> list[list[str]]:
+def cost_to_a_run(out: Path, spells: int, seconds: float, compiled: bool) -> list[list[str]]:
     """A node trains through a coordinator, while spells without viewers and with them alternate."""
     invite, node, port = out / "hub" / "invite", RunFolder(out / "node"), free_port()
     settings = {"model": SMALL, "data": "builtin", "tokenizer": "bytes", "seq_len": 64, "steps": MONTH, "lr": 0.003}
-    settings |= {"sync_every": SYNC_EVERY, "fragments": FRAGMENTS, "eval_at": [1], "eval_rows": 64}
+    settings |= {"sync_every": SYNC_EVERY, "fragments": FRAGMENTS, "eval_at": [1], "eval_rows": 64, "compile": compiled}
     (out / "run.yaml").write_text(json.dumps(settings))
     hub = ["coordinate", "--out", invite.parent, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     train = ["pretrain", "--config", out / "run.yaml", "--invite", invite, "--out", node.path, "--log-every", 1]
@@ -156,7 +156,7 @@ def main() -> None:
     for name in ("hub", "node", "month"):
         shutil.rmtree(args.out / name, ignore_errors=True)
     args.out.mkdir(parents=True, exist_ok=True)
-    costs = cost_to_a_run(args.out, *((2, 0.2) if args.smoke else (6, 10.0)))
+    costs = cost_to_a_run(args.out, *((2, 0.2) if args.smoke else (6, 10.0)), compiled=not args.smoke)
     write_month(RunFolder(args.out / "node"), RunFolder(args.out / "month"), 2000 if args.smoke else MONTH)
     loads = load_times(args.out / "month", 1 if args.smoke else 9)
     shutil.rmtree(args.out / "month")

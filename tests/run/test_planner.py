@@ -91,5 +91,5 @@ def test_the_suggested_command_trains(cli):
     coordinate, start, join = (x.removeprefix("eftdist ") for x in output.splitlines() if x.startswith("eftdist "))
     cli.start(coordinate).until_output("Listening")
     (cli.folder / "invite").write_text((cli.folder / "hub/invite").read_text())
-    for node in (cli.start(start), cli.start(f"{join} --out other --stop-at 2")):
+    for node in (cli.start(start), cli.start(f"{join} --out other --stop-at 2 --no-compile")):
         assert "Paused after step 2" in node.wait()
