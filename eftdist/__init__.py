@@ -7,7 +7,7 @@ command line and may change.
 import importlib
 from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["__version__", "load_run", "pretrain"]
 
 
