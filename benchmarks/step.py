@@ -53,6 +53,7 @@ def ours(job: Job, device: torch.device, compiled: bool, exchange: str) -> tuple
 
 
 def peer(job: Job, device: torch.device, mode: str | None, rows: int) -> tuple[Any, int]:
+    processes.keep_freed_memory(2**25)  # as eftdist's engine does on a CPU
     model = job.model.build(torch.float32, device, 0)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     forward = torch.compile(model, mode=mode) if mode else model
