@@ -25,9 +25,8 @@ def main() -> None:
         summaries = run_all({own.out / f"seed-{seed}": values | {"seed": seed} for seed in seeds}, at_once=2)
         head_share = 6 * size * model["hidden_size"] / flops[size]
         bits = show_losses([summary["val_bits_per_byte"] for summary in summaries])
-        seconds = ", ".join(f"{steps * summary['step_seconds']:.0f}" for summary in summaries)
-        rows.append([size, f"{head_share:.0%}", steps, seconds, bits])
-    show(args.out / "vocabulary.json", ["vocabulary", "the head's share", "steps", "seconds", "bits a byte"], rows)
+        rows.append([size, f"{head_share:.0%}", steps, bits])
+    show(args.out / "vocabulary.json", ["vocabulary", "the head's share", "steps", "bits a byte"], rows)
 
 
 if __name__ == "__main__":
