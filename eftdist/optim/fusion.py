@@ -85,7 +85,10 @@ def own_compilation(function: Function, mode: str | None = None) -> Function:
     own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
     # Otherwise the backward pass would be compiled later, where its failure could not be caught.
     with_backward = config.patch(force_non_lazy_backward_lowering=True)
-    compiled = with_backward(torch.compile(own, dynamic=False, mode=mode))
+    # torch's cache on disk ignores a CPU's vector width, and a kernel that was made for another width corrupts memory.
+    tag = torch.compiler.config.cache_key_tag + torch.backends.cpu.get_cpu_capability()
+    for_this_cpu = torch.compiler.config.patch(cache_key_tag=tag)
+    compiled = for_this_cpu(with_backward(torch.compile(own, dynamic=False, mode=mode)))
     has_failed = False
 
     def call(*arguments: Any) -> Any:

@@ -52,6 +52,19 @@ def test_a_function_that_the_compiler_fails_on_runs_eagerly_with_one_warning(mon
     assert x.grad.tolist() == [0, 4, 8]
 
 
+def test_cpus_of_two_vector_widths_never_share_a_kernel_from_the_cache(monkeypatch):
+    def note_the_tag(graph, inputs):
+        tags.append(torch.compiler.config.cache_key_tag)
+        return graph
+
+    tags, real_compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: real_compile(function, backend=note_the_tag))
+    for capability in ("AVX2", "AVX512"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda capability=capability: capability)
+        fusion.own_compilation(lambda x: x + 1)(torch.ones(3))
+    assert (tags, torch.compiler.config.cache_key_tag) == (["AVX2", "AVX512"], "")
+
+
 def break_the_compiler():
     def fail(graph, inputs):
         raise RuntimeError("ptxas crashed")
