@@ -60,11 +60,14 @@ class Simulations:
         seeds = size.seeds[:1] if self._args.smoke else size.seeds
         return {seed: self._args.out / f"{size.width}x{size.layers}, {name}, seed {seed}.json" for seed in seeds}
 
-    def _add(self, size: Size, name: str, rows: list[int], method: Method | None, length: float) -> None:
+    def steps(self, size: Size, rows: list[int], length: float = 1.0) -> int:
+        """--steps replaces every run's own length."""
         tokens = length * TOKENS_A_PARAMETER * size.parameters
-        steps = self._args.steps or round(tokens / sum(rows) / self._base["seq_len"])
+        return self._args.steps or round(tokens / sum(rows) / self._base["seq_len"])
+
+    def _add(self, size: Size, name: str, rows: list[int], method: Method | None, length: float) -> None:
         for seed, out in self._files(size, name).items():
-            values = self._base | {"model": size.model, "steps": steps, "seed": seed}
+            values = self._base | {"model": size.model, "steps": self.steps(size, rows, length), "seed": seed}
             self._runs[out] = partial(_train, values, rows, method, out)
 
     def add(self, size: Size, name: str, rows: list[int], method: Method) -> None:

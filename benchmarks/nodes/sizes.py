@@ -40,18 +40,20 @@ def main() -> None:
         simulations.add(size, name_of(rows, sync_every), rows, method)
     simulations.train()
 
-    table, extra_tokens = [], {}
+    table, rounds, extra_tokens = [], [], []
     for size, rows, sync_every in runs:
         name = name_of(rows, sync_every)
         gain, losses = simulations.gain(size, name, rows), simulations.losses(size, name)
         box = show_losses(simulations.box_losses(size))
-        table.append([size.parameters, name, show_losses(losses), box, f"{gain:.2f}"])
-        if (rows, sync_every) == (FOUR, SYNC_EVERY):
-            extra_tokens[size.parameters] = len(FOUR) / gain - 1
-    show(args.out / "sizes.json", ["parameters", "nodes", "validation loss", "one box's", "gain"], table)
+        own_rounds = simulations.steps(size, rows) / sync_every
+        table.append([size.parameters, name, round(own_rounds), show_losses(losses), box, f"{gain:.2f}"])
+        if rows == FOUR:
+            rounds.append(own_rounds)
+            extra_tokens.append(len(FOUR) / gain - 1)
+    show(args.out / "sizes.json", ["parameters", "nodes", "rounds", "validation loss", "one box's", "gain"], table)
     if not args.smoke:
-        power, at_a_million = np.polyfit(np.log([x / 1e6 for x in extra_tokens]), np.log([*extra_tokens.values()]), 1)
-        print(f"Four nodes need {np.exp(at_a_million):.2f} × (parameters / 1M)^{power:.2f} more tokens than one box.")
+        power, log_factor = np.polyfit(np.log(rounds), np.log(extra_tokens), 1)
+        print(f"Four nodes need 1 + {np.exp(log_factor):.2f} × rounds^{power:.2f} times the tokens of one box.")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Sizes:
     nodes: int
     ranks_per_node: int
     device_type: str
-    round_steps: int = 1  # under `local`, the steps between two messages of a weight
+    round_steps: int = 1  # under `local`, the steps in which a node sends one bit a weight
     fragments: int = 1  # and the messages that a round is cut into
     outer_momentum: bool = False
 

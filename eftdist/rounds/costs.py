@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from eftdist.optim.rules import Rule
 from eftdist.parallel.base import Cost, ExchangeKind, Sizes
 from eftdist.parallel.codec import PACKED_BYTES
@@ -16,11 +14,9 @@ from eftdist.units import LinkRates
 
 TCP_PAYLOAD = 0.94  # of an Ethernet link's nominal rate, with 1,500-byte frames
 _LINK_SHARE = 0.75  # of its rate that messages may take: the rest absorbs steps that run faster than measured
-# The tokens that one node needs for the same loss, over one node's tokens. docs/benchmarks.md has the method.
-_GAIN_BY_NODES = {1: 1.0, 2: 1.79, 4: 3.26, 8: 3.26 * 3.84 / 2.48}
-GAINS_MEASURED_ON = "a model of 1.1M parameters, and past four nodes on one of 58k"
-_ROUNDS_MEASURED = 80  # in the runs behind those gains
-_ROUNDS_LOST = 10  # a run of fewer rounds falls behind by about this many
+# Four nodes need 1 + 6.3/√rounds times the tokens of one box. docs/benchmarks.md has the fit.
+_EXTRA_TOKENS_A_NODE = 6.3 / 3
+GAINS_MEASURED_ON = "two and four nodes, models of 0.1M to 0.6M parameters, and runs of 27 to 195 rounds"
 PERIODIC_SNAPSHOTS = 8  # that a coordinator keeps, over all stages
 _OWN_COPIES = 4  # of a node's message on its host: as signs and as bytes, for two turns under way
 
@@ -38,11 +34,9 @@ class Local(ExchangeKind):
 
     @classmethod
     def steps_to_match(cls, sizes: Sizes, steps: int, shares: Sequence[float]) -> float:
-        """Unequal nodes count as the fewer equal ones whose mean is as noisy. Past the most nodes that were measured,
-        more are taken to gain nothing."""
+        """Unequal nodes count as the fewer equal ones whose mean is as noisy."""
         nodes = sum(shares) ** 2 / sum(share**2 for share in shares) if sizes.nodes > 1 else sizes.ranks
-        gain = float(np.interp(nodes, list(_GAIN_BY_NODES), list(_GAIN_BY_NODES.values())))
-        return nodes / gain + _ROUNDS_LOST * max(0, sizes.round_steps / steps - 1 / _ROUNDS_MEASURED)
+        return 1 + _EXTRA_TOKENS_A_NODE * (nodes - 1) / math.sqrt(steps / sizes.round_steps)
 
     @classmethod
     def cost(cls, sizes: Sizes) -> Cost:

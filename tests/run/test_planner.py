@@ -2,7 +2,8 @@
 
 import pytest
 
-from eftdist.rounds.costs import TCP_PAYLOAD, relayed_rate
+from eftdist.parallel.base import Sizes
+from eftdist.rounds.costs import TCP_PAYLOAD, Local, relayed_rate
 from eftdist.units import LinkRates
 from tests.harness import free_port
 
@@ -61,6 +62,18 @@ def test_unequal_nodes_share_rows_by_speed_and_need_one_precision_only_in_lockst
     with_a_2080 = plan(f"{line} --gpu 4090,2080")
     assert under("local", with_a_2080)["step_seconds"] < with_a_2080["forecasts"][0]["step_seconds"]
     assert "--precision" not in with_a_2080["command"]
+
+
+@pytest.mark.parametrize(("rounds", "measured"), [(27, 1.87), (65, 2.15), (80, 2.44), (195, 2.73)])
+def test_what_four_nodes_are_forecast_to_gain_is_near_what_the_benchmark_measured(rounds, measured):
+    sizes = Sizes(10**6, 10**6, 2, 2, 4, nodes=4, ranks_per_node=1, device_type="cpu", round_steps=8)
+    assert 4 / Local.steps_to_match(sizes, 8 * rounds, [1] * 4) == pytest.approx(measured, rel=0.06)
+
+
+def test_a_budget_counts_the_rounds_that_it_expects_and_so_a_slow_link_gets_a_smaller_model(plan):
+    line = "--config modern --budget 12h --gpu rtx4090 --nodes 8 --exchange local --link"
+    fast, slow = (plan(f"{line} {link}") for link in ("1gbit", "2mbit"))
+    assert slow["parameters"] < fast["parameters"]
 
 
 def test_a_relay_spares_the_uplink_unless_the_node_hosts_it():

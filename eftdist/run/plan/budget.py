@@ -9,7 +9,7 @@ from eftdist.errors import BadInput
 from eftdist.models.shapes import model_label
 from eftdist.reporter import Reporter
 from eftdist.run.config.asked import SPARE_ROWS, Values
-from eftdist.run.config.settings import LENGTH, names_where
+from eftdist.run.config.settings import LENGTH, Settings, names_where
 from eftdist.run.node_plan import Plan, distinct
 from eftdist.run.plan import estimates, speed
 from eftdist.units import LinkRates, show_count, show_duration
@@ -40,17 +40,22 @@ class _Candidate(NamedTuple):
 
     def expected_loss(self) -> float:
         """Follows the Chinchilla law, as Besiroglu et al. (2024) fitted it. It only serves to rank sizes."""
-        useful_tokens = self.tokens / speed.steps_to_match(self.plans)
+        s = self.plans[0].settings
+        plans = speed.with_rounds_for(_known_link(s), self.plans, on_server=True)  # a larger model has longer rounds
+        useful_tokens = self.tokens / speed.steps_to_match(plans, math.ceil(self.tokens / (s.batch_size * s.seq_len)))
         return 1.82 + 482.01 / self.parameters**0.3478 + 2085.43 / useful_tokens**0.3658
 
     def describe(self) -> str:
         return f"{self.label} {show_count(self.tokens)} ({self.tokens / self.parameters:,.1f} a parameter)"
 
 
+def _known_link(settings: Settings) -> LinkRates | None:
+    return settings.link if isinstance(settings.link, LinkRates) else None
+
+
 def _tokens_in_budget(plans: list[Plan], speed_factor: float) -> float:
     s = plans[0].settings
-    link = s.link if isinstance(s.link, LinkRates) else None
-    step = speed.step_time(speed.calibrated(plans, speed_factor), link, on_server=True)
+    step = speed.step_time(speed.calibrated(plans, speed_factor), _known_link(s), on_server=True)
     return (s.budget or 0) / step.seconds * s.batch_size * s.seq_len
 
 

@@ -230,11 +230,11 @@ def step_time(plans: list[Plan], link: LinkRates | None = None, *, on_server: bo
     return own._replace(seconds=max(own.seconds, transfer))  # the messages travel while the nodes compute
 
 
-def steps_to_match(plans: list[Plan]) -> float:
-    """Returns how many steps this run needs to get as far as one step of `dense` does."""
+def steps_to_match(plans: list[Plan], steps: int) -> float:
+    """Returns how many steps a run of this length needs to get as far as one step of `dense` does."""
     settings, rows = plans[0].settings, rows_by_machine(plans)
     shares = [rows[plan.machine] * plan.local_ranks for plan in plans]
-    return EXCHANGES[settings.exchange].steps_to_match(plans[0].sizes, settings.steps, shares)
+    return EXCHANGES[settings.exchange].steps_to_match(plans[0].sizes, steps, shares)
 
 
 def calibrated(plans: list[Plan], speed_factor: float) -> list[Plan]:

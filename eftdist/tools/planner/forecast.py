@@ -14,6 +14,7 @@ from eftdist.run.config.settings import AUTO, Settings
 from eftdist.run.engines.kinds import engine_class
 from eftdist.run.node_plan import Plan, distinct, each_node
 from eftdist.run.plan import estimates, speed
+from eftdist.run.plan.budget import expected_steps
 from eftdist.run.plan.fitting import fitted
 from eftdist.units import LinkRates
 
@@ -33,7 +34,7 @@ class Forecast(NamedTuple):
 
     def seconds_to_match(self) -> float:
         """Returns the time that this run takes to get as far as one step of `dense` does."""
-        return self.step.seconds * speed.steps_to_match(self.plans)
+        return self.step.seconds * speed.steps_to_match(self.plans, expected_steps(self.plans))
 
 
 class Comparison(NamedTuple):

@@ -139,7 +139,7 @@ def show_comparison(comparison: Comparison, exchange: str, reporter: Reporter) -
     reporter.table(f"Estimates, not measurements: {_where(plans)}", _FORECAST_HEADER, rows)
 
     if any(needs_coordinator(each.plans) for each in forecasts):
-        reporter.note(f"What local gains to the same loss was measured on {GAINS_MEASURED_ON}.")
+        reporter.note(f"What local gains to the same loss follows a fit to {GAINS_MEASURED_ON}.")
     for each in forecasts:
         if each.server:
             reporter.note(
