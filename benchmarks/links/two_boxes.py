@@ -19,7 +19,7 @@ from eftdist.tools.experiments.network import Network
 from eftdist.units import show_bytes
 
 LINK = 2e6  # bits a second
-LOCAL: Values = {"exchange": "local", "nodes": 2, "sync_every": 8}
+LOCAL: Values = {"exchange": "local", "nodes": 2, "sync_every": 8, "share": 1}  # rows that moved would compile again
 BOX_LENGTHS = (1.3, 1.9)  # times one node's tokens
 SEEDS = (0, 1)
 
@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 
 def result_of(folder: Path) -> Result:
-    first, *_, last = RunFolder(folder).metrics()
+    _, first, *_, last = RunFolder(folder).metrics()  # the first turns compile too
     per_step = (last["seconds"] - first["seconds"]) / (last["step"] - first["step"])
     return Result(last["val_loss"], per_step * last["step"])
 
@@ -56,7 +56,7 @@ def averaged(results: list[Result]) -> Result:
 
 
 def main() -> None:
-    parser = arguments(__doc__, steps=240)
+    parser = arguments(__doc__, steps=1200)
     parser.add_argument("--rows", type=int, default=64, help="that each node takes in a step")
     args = parser.parse_args()
     model, seeds = (shape(32, 1, qk_norm=True), SEEDS[:1]) if args.smoke else (shape(128, 3, qk_norm=True), SEEDS)
