@@ -23,6 +23,7 @@ import eftdist
 from eftdist.coordinator import kernels
 from eftdist.coordinator.command import coordinate
 from eftdist.coordinator.history import StageHistory
+from eftdist.coordinator.hub import Hub
 from eftdist.coordinator.ledger import Ledger
 from eftdist.coordinator.project import Project
 from eftdist.coordinator.records import Person
@@ -132,6 +133,22 @@ def test_the_coordinators_weights_have_the_nodes_bits_and_traffic_does_not_grow_
     records = list(stored(tmp_path).turns.values())[:12]
     assert {len(record.parts) for record in records} == {nodes if nodes <= 3 else 2}
     assert all(record.decision.counted == list(range(nodes)) for record in records)
+
+
+def test_a_hub_that_is_stopped_just_as_news_arrives_ends(tmp_path):
+    with coordinator(tmp_path) as (invite, _):
+        side_by_side([SmallNode(invite)], 2)
+
+    async def ends():
+        hub = Hub(Project(tmp_path, SECRET, print), print)
+        await asyncio.sleep(0.05)
+        hub.notify()
+        await asyncio.sleep(0)
+        hub.stop()
+        await asyncio.wait([hub.task], timeout=5)
+        return hub.task.cancelled()
+
+    assert asyncio.run(ends())
 
 
 def random_messages(count, real, size=1.0):

@@ -4,7 +4,9 @@ import gzip
 import json
 import pickle
 import shutil
+import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
@@ -17,6 +19,7 @@ from hypothesis import strategies as st
 
 from eftdist.data.shuffle import shuffled
 from eftdist.data.stream import streamed
+from eftdist.data.stream.producer import Producer
 from eftdist.errors import BadInput, SourceUnavailable
 from tests.data.helpers import (
     Heard,
@@ -153,6 +156,22 @@ def test_a_damaged_cache_is_made_again(request_, damage):
 def test_a_cache_that_cannot_be_written_names_the_flag(request_, tmp_path):
     with pytest.raises(SourceUnavailable, match=r"cannot write rows to .*0\.jsonl.*--cache-dir"):
         corpus_of(replace(request_, cache_dir=tmp_path / "corpus/0.jsonl"))  # root may write to a read-only folder
+
+
+def test_the_producer_says_that_the_caches_disk_is_full_and_goes_on_once_there_is_room(request_):
+    stream, producer = corpus_of(request_, 48, 4).stream(), Producer()
+    drafts = [request_.cache_dir / f"windows/.draft-{digit:x}" for digit in range(16)]
+    for draft in drafts:
+        draft.symlink_to("/dev/full")
+    with closing(producer):
+        producer.want(stream.demands(40))
+        while not (trouble := producer.trouble):
+            time.sleep(0.05)
+        assert "No space left on device" in trouble and not stream.load(40)
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+        while not stream.load(40):
+            time.sleep(0.05)
 
 
 SORTED = [f"{index // 1000:02} {index:05} " + "word " * 20 for index in range(20_000)]

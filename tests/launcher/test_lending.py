@@ -127,7 +127,7 @@ def test_terms_that_cannot_be_kept_are_refused(cli, driver):
 def test_a_run_that_gives_way_to_the_day_and_to_a_game_ends_as_if_left_alone(cli, driver):
     clock = cli.folder / "minute"
     replace_text(clock, "720")
-    flags = "--hours 22:00-08:00 --when-idle --out lent"
+    flags = "--hours 22:00-08:00 --when-idle --out lent --cache-dir cache"
     run = cli.start(f"{RUN} {flags}", before=partial(with_clock, clock), PATH=driver.path)
 
     def until_waiting(reason, times):
@@ -136,6 +136,7 @@ def test_a_run_that_gives_way_to_the_day_and_to_a_game_ends_as_if_left_alone(cli
         return len(cli.metrics("lent"))
 
     assert until_waiting("this machine trains only during 22:00-08:00", 1) == 0
+    assert not [*cli.folder.glob("cache/*/*.safetensors")], "the preparation waits too"
     replace_text(clock, "1320")
     run.until(lambda: cli.metrics("lent"))
     replace_text(clock, "480")
@@ -148,7 +149,7 @@ def test_a_run_that_gives_way_to_the_day_and_to_a_game_ends_as_if_left_alone(cli
     driver.show()
     assert run.wait().count("Resuming after step") == 2
     cli(f"{RUN} --out alone")
-    assert cli.weights("lent") == cli.weights("alone")
+    assert cli.weights("lent") == cli.weights("alone") and [*cli.folder.glob("cache/*/*.safetensors")]
 
 
 @pytest.mark.parametrize("flags", ["--hours 22-8", "--when-idle"])
