@@ -1,14 +1,13 @@
 """Measures what equal and unequal nodes gain over the fastest alone, in a run of 20 tokens a parameter.
 
-These are real runs of `eftdist pretrain` with a recipe's defaults, on one seed, and nothing is tuned. The nodes meet
+These are real runs of `eftdist pretrain` with `modern`'s defaults, on one seed, and nothing is tuned. The nodes meet
 through a coordinator on loopback. A node's rows a step stand for its speed, and together the nodes train on the tokens
 of one box's full run. That box also runs a shorter schedule, to interpolate with.
 """
 
-import socket
 from pathlib import Path
 
-from benchmarks.common import MODERN, Values, arguments, cost_on_line, run_all, shape, show, small_run
+from benchmarks.common import MODERN, Values, arguments, cost_on_line, free_port, run_all, shape, show, small_run
 from benchmarks.links.boxes import finish, log_of
 from eftdist.run.checkpoint.run_folder import RunFolder
 from eftdist.run.config.settings import parse
@@ -16,16 +15,15 @@ from eftdist.tools.experiments.runner import start_run
 
 SYNC_EVERY = 8
 SHORTER = 0.6  # of the full run's tokens
-STEPS = 1300  # of one box: 5.3M tokens, for the 0.26M parameters of the default model
-NODES = ["32,32,32,32", "32,16,16,8", "48,16"]
+STEPS = 5120  # of one box: 21M tokens, for 1.05M parameters
+NODES = ["32,32,32,32", "32,16,16,8"]
 
 
 def on_nodes(rows: list[int], values: Values, out: Path) -> float:
     """Trains unless that has been done, and returns the validation loss."""
     if RunFolder(out / "node0").summary().get("status") != "done":
         out.mkdir(exist_ok=True)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            meeting = {"master_addr": "127.0.0.1", "master_port": probe.getsockname()[1], "rank_timeout": 3600}
+        meeting = {"master_addr": "127.0.0.1", "master_port": free_port(), "rank_timeout": 3600}
         values = values | meeting | {"exchange": "local", "nodes": len(rows), "sync_every": SYNC_EVERY}
         boxes = {}
         for node, share in enumerate(rows):
@@ -38,12 +36,10 @@ def on_nodes(rows: list[int], values: Values, out: Path) -> float:
 def main() -> None:
     parser = arguments(__doc__, steps=STEPS)
     parser.add_argument("--nodes", nargs="+", default=NODES, help="each run's rows a step, by node")
-    parser.add_argument("--plain", action="store_true", help="Muon's own defaults on a Llama, in place of modern")
-    parser.add_argument("--model", help="a preset, in place of the default model")
     parser.add_argument("--rows", type=int, default=64, help="of one box's step")
     args = parser.parse_args()
-    base = small_run(args) | ({"opt": "muon"} if args.plain else MODERN) | {"compile": not args.smoke}
-    base |= {"model": args.model or shape(64, 2, qk_norm=not args.plain)}
+    model = shape(32, 1, qk_norm=True) if args.smoke else shape(128, 3, qk_norm=True)
+    base = small_run(args) | MODERN | {"model": model, "compile": not args.smoke}
     base |= {"batch_size": args.rows, "eval_rows": 8 if args.smoke else 2048}
 
     lengths = (1.0, SHORTER)
