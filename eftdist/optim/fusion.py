@@ -87,7 +87,7 @@ def own_compilation(function: Function, mode: str | None = None) -> Function:
     with_backward = config.patch(force_non_lazy_backward_lowering=True)
     # torch's cache on disk ignores a CPU's vector width, and a kernel that was made for another width corrupts memory.
     tag = torch.compiler.config.cache_key_tag + torch.backends.cpu.get_cpu_capability()
-    for_this_cpu = torch.compiler.config.patch(cache_key_tag=tag)
+    for_this_cpu = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
     compiled = for_this_cpu(with_backward(torch.compile(own, dynamic=False, mode=mode)))
     has_failed = False
 
