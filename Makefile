@@ -18,7 +18,7 @@ test: .venv/installed
 	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest $(WORKERS) -m slow
+	$(BIN)/pytest $(WORKERS) -m "slow and not slowest"
 
 test-all: .venv/installed
 	$(BIN)/pytest $(WORKERS)

@@ -46,7 +46,7 @@ eval_every: 0
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.is_relative_to(REPOSITORY / "tests" / "benchmarks"):
+        if item.get_closest_marker("slowest") or item.path.is_relative_to(REPOSITORY / "tests" / "benchmarks"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -65,7 +65,14 @@ def test_every_script_is_listed():
     assert modules == {f"benchmarks.{name}" for name in SCRIPTS.keys() | HELPERS}
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[needs_namespaces] * x.startswith("links.")) for x in SCRIPTS])
+def marks_of(name):
+    marks = [needs_namespaces] if name.startswith("links.") else []
+    if name != "links.churn":  # which checks the product too
+        marks.append(pytest.mark.slowest)
+    return marks
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in SCRIPTS])
 def test_a_script_runs(cli, name):
     (cli.folder / "corpus.jsonl").write_text(jsonl((cli.folder / "short.txt").read_text().splitlines() * 20))
     arguments, result = SCRIPTS[name]

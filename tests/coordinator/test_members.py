@@ -72,7 +72,7 @@ def test_fixed_nodes_give_the_bits_of_one_machine_even_when_they_and_the_coordin
     assert cli.weights("home0") == cli.weights("home1") == cli.weights("fixed")
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_nodes_save_and_wait_for_a_coordinator_that_forgets_and_a_stranger_gets_no_place(cli, homes):
     run = Numbered(homes, "--nodes 2 --min-nodes 2 --steps 400")
     coordinator, commands = run.coordinate(), [run.node(node) for node in range(2)]

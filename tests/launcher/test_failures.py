@@ -66,7 +66,7 @@ def stalled(victim, rank):
     hold_the_gil(300)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("victim", [0, 2])
 def test_ranks_that_hold_the_gil_still_name_a_frozen_peer_and_end(cli, victim):
     for node in start_nodes(cli, partial(stalled, victim), 1, 2):

@@ -92,7 +92,7 @@ def test_a_signal_to_one_node_pauses_all(cli):
     assert first.wait(75).splitlines()[-1] == second.wait(75).splitlines()[-1]
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_max_restarts_on_two_nodes_with_two_ranks_each(cli):
     line = f"{MICRO} --steps 24 --save-every 2 --exchange onebit --nproc 2"
     for node in nodes(cli, line, "--out calm0", "--out calm1"):
@@ -135,7 +135,7 @@ def test_bits_on_the_wire_by_the_kernels_counters(cli):
     assert 2 * cli.summary("pooled1")["link_bytes"] == pytest.approx(pooled, rel=0.1), "each rank sends half"
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @needs_namespaces
 def test_a_dense_run_on_a_slow_link_says_what_onebit_would_take(cli):
     sent, summary, output = link_bytes(cli, "dense", "--exchange dense", rate=60e6)

@@ -79,7 +79,7 @@ def spawning_onto_a_full_disk():
     processes.start = lambda function, *arguments, cuda: start(function, *arguments, cuda=True)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_spawned_ranks_train_as_forked_ones_do_with_no_room_for_output(cli):
     line = "pretrain --config micro.yaml --nproc 2 --exchange onebit"
     cli.shared(line, "forked")

@@ -32,7 +32,7 @@ def write_config(cli, kind):
         "--exchange onebit --opt muon --diagnostics",
         "--exchange vote --opt signum",
         "--exchange local --sync-every 8",
-        "--engine deepspeed --zero-stage 3 --opt adamw",
+        pytest.param("--engine deepspeed --zero-stage 3 --opt adamw", marks=pytest.mark.slowest),
     ],
 )
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def test_small_steps_add_up_in_bf16_weights():
 
 
 @needs_compiler
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_fused_update_matches_eager_and_compiles_once():
     from torch._dynamo.utils import counters
 

@@ -71,7 +71,7 @@ def test_a_check_can_fail_in_each_direction(measured, relation, holds):
     assert Check("", measured, relation, 1.0, 0.1).holds is holds
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_sgd_and_its_sde_meet_the_theory_and_not_its_misprints(monkeypatch):
     monkeypatch.setattr(experiment, "compare_rules", functools.partial(experiment.compare_rules, steps=300))
     with torch.inference_mode():

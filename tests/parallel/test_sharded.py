@@ -250,7 +250,7 @@ def test_parameter_groups_keep_their_own_settings():
     assert (first[0].item(), second[0].item()) == (-0.25, -0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_example_in_the_docs_learns(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/library.md").read_text(), re.S)
     (tmp_path / "train.py").write_text(next(block for block in blocks if "ShardedOptimizer(" in block))

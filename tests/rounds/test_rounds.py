@@ -257,7 +257,7 @@ def test_the_traffic_fits_the_link():
     assert sync_every_for(LinkSpeed(1e12, 0), parameters, 2, 0.1) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_example_in_the_docs_learns(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/library.md").read_text(), re.S)
     (tmp_path / "train.py").write_text(next(block for block in blocks if "LocalSteps(" in block))

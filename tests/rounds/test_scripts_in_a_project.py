@@ -207,7 +207,7 @@ def test_an_example_gives_two_friends_one_model(cli, invite, name, flags, file, 
     assert_same(ann, bob)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_lora_example_sends_only_its_lora(cli, invite):
     hub = pytest.importorskip("huggingface_hub")
     try:

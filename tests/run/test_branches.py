@@ -128,7 +128,7 @@ for wrong in (dict(stpes=3), dict(opt="moun")):  # found before the run's proces
 """
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_from_a_script_with_no_main_guard(cli):
     (cli.folder / "script.py").write_text(SCRIPT)
     environment = os.environ | cli.environment | {"FORCE_COLOR": "1", "TERM": "xterm-color"}  # as a notebook's

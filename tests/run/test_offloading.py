@@ -62,7 +62,7 @@ def test_a_folder_that_cannot_take_the_state_is_refused_before_the_run_begins(cl
     assert not (cli.folder / "run").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("stage", "legs"), [(1, ["--offload outer"]), (3, ["--offload optimizer --stop-at 7", "--offload none"])]
 )

@@ -28,7 +28,7 @@ def test_dense_is_one_curve_on_any_ranks_and_micro_batches(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [1, pytest.param(2, marks=pytest.mark.slowest), 3])
 def test_zero_matches_our_engine_and_resumes_and_exports(cli, stage):
     cli.shared(UNEVEN, "ours")
     line = f"{UNEVEN} --out zero --engine deepspeed --zero-stage {stage} --nproc 2 --micro-batch-size 3 --resume"
@@ -140,7 +140,7 @@ def test_help_imports_no_torch():
     assert "--no-pack" in output and "<bool>" not in output and "5000,10000" in output and "(5000" not in output
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_under_accelerate_launch_which_starts_its_ranks_by_torchrun(cli):
     cli.shared(f"{MICRO} --nproc 2 --exchange onebit", "ours")
     launcher = [

@@ -31,7 +31,7 @@ def with_result(report, result):
     return {check["name"]: check for check in report["checks"] if check["result"] == result}
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_two_sound_nodes_pass_and_measure_their_link(cli):
     meeting = f"--precision bf16 --nproc 2 --nodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     first, second = (cli.start(f"{DOCTOR} {meeting} --node-rank {flags}") for flags in ("0 --json", "1"))

@@ -69,7 +69,7 @@ def test_a_bad_point_is_refused_before_any_run(cli):
     assert not (cli.folder / "sweep").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_slurm_array_task_runs_its_point(cli):
     for rates in ("0.1", "0.1,0.2"):  # the second replaces the first's files
         cli(f"{SWEEP} --steps 2 --grid lr={rates} --slurm")
