@@ -61,9 +61,11 @@ def _pin_gloo(ip: str) -> None:
     gloo: Any = dist.ProcessGroupGloo
 
     class PinnedGloo(gloo):
-        def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **settings: Any) -> None:
             options = gloo._Options()
             options._devices, options._timeout = [gloo.create_device(hostname=ip)], timeout
+            for name, value in settings.items():  # they differ by torch's version, such as `enable_reconfigure`
+                setattr(options, name, value)
             super().__init__(store, rank, size, options)
 
     vars(dist.distributed_c10d)["ProcessGroupGloo"] = PinnedGloo

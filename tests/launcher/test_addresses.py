@@ -4,9 +4,11 @@ import shutil
 import socket
 import subprocess
 import threading
+from datetime import timedelta
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 
 from eftdist.launcher import addresses
 from eftdist.tools.experiments import network
@@ -66,6 +68,14 @@ def test_ipv6_is_used_on_an_interface_that_has_ipv4_too(cli):
             subprocess.run(line.split(), check=True)
         views = [partial(network.enter, link.namespace(node)) for node in range(2)]
         assert listeners_of_a_run(cli, "--master-addr [fd77::1]", views, link) == [{"fd77::1"}, {"fd77::2"}]
+
+
+def test_pinned_gloo_keeps_whatever_settings_torch_gives_it(monkeypatch):
+    monkeypatch.setattr(dist.distributed_c10d, "ProcessGroupGloo", dist.ProcessGroupGloo)  # restored afterwards
+    addresses._pin_gloo("127.0.0.1")
+    pinned = dist.distributed_c10d.ProcessGroupGloo
+    group = pinned(dist.HashStore(), 0, 1, timeout=timedelta(seconds=7), group_name="friends")
+    assert (group.options._timeout, group.options.group_name) == (timedelta(seconds=7), "friends")
 
 
 def test_localhost_stays_on_loopback():
