@@ -6,6 +6,7 @@ WORKERS := --numprocesses 2 --dist worksteal
 # TORCH=cpu or TORCH=cu126 takes that build of torch in place of PyPI's. docs/install.md says when to.
 TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH)
 INSTALL := $(BIN)/pip install --constraint requirements.lock
+TEST_EXTRAS := dev,deepspeed,eval,tensorboard,wandb
 
 .PHONY: install demo test test-slow test-all test-lowest test-newest kernels lint lock
 
@@ -35,7 +36,7 @@ test-lowest: .venv/installed
 # The same on the newest versions that pip finds, torch included, which a plain `pip install .` gives.
 test-newest:
 	$(PYTHON) -m venv .venv/newest
-	.venv/newest/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	.venv/newest/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[$(TEST_EXTRAS)]'
 	.venv/newest/bin/pytest $(WORKERS) $(TESTS)
 
 # The CUDA kernels with no GPU: generated, compiled, and interpreted against eager. Triton gets a folder of
@@ -60,7 +61,7 @@ endif
 
 # All that the tests and the linters need besides.
 .venv/installed: pyproject.toml requirements.lock | $(BIN)/eftdist
-	$(INSTALL) --quiet --editable '.[dev,deepspeed,eval,tensorboard,wandb]'
+	$(INSTALL) --quiet --editable '.[$(TEST_EXTRAS)]'
 	touch $@
 
 # Pins what .venv holds. torch's build and its CUDA libraries are left to each machine.
