@@ -3,12 +3,15 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from eftdist.parallel.base import Cost
 from eftdist.parallel.dense import Dense
 from eftdist.run.engines.kinds import engine_class
 from eftdist.run.node_plan import Plan
 
-_RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 0.1e9}  # the interpreter and libraries; cuBLAS's workspaces
+_CUDA_BUILD_BYTES = 0.35e9 if torch.version.cuda else 0  # such a build loads CUDA's libraries even with no GPU
+_RUNTIME_BYTES = {"cpu": 0.55e9 + _CUDA_BUILD_BYTES, "cuda": 0.1e9}  # Python and libraries; cuBLAS's workspaces
 _HOST_RUNTIME_BYTES = 2e9  # of a rank on a GPU, with CUDA's libraries
 _USABLE = 0.8  # of the memory: the rest is for fragmentation and the CUDA context
 # A few minutes' work for a rank, which is what compiling needs to pay for itself.
